@@ -1,0 +1,38 @@
+"""Mixture-of-Experts kernels and layers for PyTorch, for every GPU that Triton supports."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anymoe import check, nn
+    from anymoe.activation import Activation
+    from anymoe.models import load, patch
+    from anymoe.ops.experts import experts
+    from anymoe.ops.grouped_mm import grouped_mm
+    from anymoe.ops.route import route
+
+__all__ = ["Activation", "check", "experts", "grouped_mm", "load", "nn", "patch", "route"]
+
+# Names load on first use, so that `anymoe --help` waits for neither PyTorch nor transformers.
+_SUBPACKAGES = ("check", "nn")
+_HOMES = {
+    "Activation": "activation",
+    "experts": "ops.experts",
+    "grouped_mm": "ops.grouped_mm",
+    "load": "models",
+    "patch": "models",
+    "route": "ops.route",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"anymoe.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anymoe' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"anymoe.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,10 @@
+"""The `anymoe` command. Each subcommand imports what it needs when it runs, which keeps `--help` quick."""
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """Mixture-of-Experts kernels and layers for PyTorch."""

@@ -1,0 +1,57 @@
+"""What each GPU architecture offers. Needs no GPU, no PyTorch and no Triton."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Target:
+    """One GPU architecture."""
+
+    name: str
+    shared_memory: int  # bytes that one program may use
+    processors: int  # multiprocessors or compute units of the first product; a real device reports its own
+    products: tuple[str, ...] = ()
+    warp_size: int = 32
+    tensor_memory: int = 0  # columns
+    descriptors: bool = False  # copies tiles through tensor descriptors in hardware
+    tf32: bool = False
+    fp8: str | None = None  # the e4m3 dialect that its matrix units multiply
+
+    @property
+    def backend(self) -> str:
+        """Triton's name for the vendor's back end."""
+        return "cuda" if self.name.startswith("sm_") else "hip"
+
+    @property
+    def arch(self) -> int | str:
+        """Triton's name for the architecture."""
+        return int(self.name.removeprefix("sm_")) if self.backend == "cuda" else self.name
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("sm_80", 166_912, 108, ("a100", "a30"), tf32=True),
+        Target("sm_86", 101_376, 82, ("rtx3090", "a10", "a40", "a6000"), tf32=True),
+        Target("sm_89", 101_376, 128, ("rtx4090", "l4", "l40s"), tf32=True, fp8="e4m3fn"),
+        Target("sm_90", 232_448, 132, ("h100", "h200", "gh200"), descriptors=True, tf32=True, fp8="e4m3fn"),
+        Target("sm_100", 232_448, 148, ("b200", "gb200"), tensor_memory=512, descriptors=True, tf32=True, fp8="e4m3fn"),
+        Target("sm_103", 232_448, 148, ("b300", "gb300"), tensor_memory=512, descriptors=True, tf32=True, fp8="e4m3fn"),
+        Target("sm_120", 101_376, 170, ("rtx5090", "rtx5080", "rtxpro6000"), descriptors=True, tf32=True, fp8="e4m3fn"),
+        Target("gfx90a", 65_536, 104, ("mi210", "mi250", "mi250x"), warp_size=64),
+        Target("gfx942", 65_536, 304, ("mi300x", "mi300a", "mi325x"), warp_size=64, tf32=True, fp8="e4m3fnuz"),
+        Target("gfx950", 163_840, 256, ("mi350x", "mi355x"), warp_size=64, fp8="e4m3fn"),
+        Target("gfx1100", 65_536, 96, ("rx7900xtx", "w7900")),
+        Target("gfx1201", 65_536, 64, ("rx9070xt", "r9700"), fp8="e4m3fn"),
+    )
+}
+
+
+def find_target(name: str) -> Target:
+    """The target with this architecture name (`sm_120`) or product name (`rtx5090`, `RTX 5090`)."""
+    wanted = name.lower().replace(" ", "").replace("-", "")
+    for target in TARGETS.values():
+        if wanted == target.name or wanted in target.products:
+            return target
+    known = ", ".join(f"{target.name} ({', '.join(target.products)})" for target in TARGETS.values())
+    raise ValueError(f"unknown target {name!r}; the known ones are {known}")
