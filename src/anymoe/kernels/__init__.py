@@ -1,0 +1,25 @@
+"""The Triton kernels, one a file with its launcher. `anymoe.ops.plain` holds the same functions in plain PyTorch."""
+
+from anymoe.kernels.activation_backward import activation_backward
+from anymoe.kernels.combine import combine
+from anymoe.kernels.few_rows import few_rows_experts, few_rows_pay
+from anymoe.kernels.ragged_reduction import ragged_reduction
+from anymoe.kernels.ragged_rows import ragged_rows, ragged_rows_activated
+from anymoe.kernels.route import route
+from anymoe.kernels.sort import sort
+from anymoe.kernels.spread import spread
+from anymoe.kernels.zero_tail import zero_tail
+
+__all__ = [
+    "activation_backward",
+    "combine",
+    "few_rows_experts",
+    "few_rows_pay",
+    "ragged_reduction",
+    "ragged_rows",
+    "ragged_rows_activated",
+    "route",
+    "sort",
+    "spread",
+    "zero_tail",
+]

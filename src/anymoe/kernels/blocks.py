@@ -1,0 +1,101 @@
+"""Addressing, loading and storing blocks, through tensor descriptors or through pointers.
+
+A matrix reaches a GEMM kernel either as a descriptor or as the tuple (pointer, *strides). The helpers here tell the two
+apart at compile time, so each kernel is written once for both load paths.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
+
+from anymoe.targets import Target
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def strided(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
+    """A tensor as a kernel takes it on the pointer path."""
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def describable(target: Target, *tensors: torch.Tensor | None) -> bool:
+    """Whether the target's copy engine can reach all of these: contiguous rows that start on 16-byte bounds."""
+    return target.descriptors and all(
+        tensor.numel() > 0
+        and tensor.stride(-1) == 1
+        and tensor.data_ptr() % 16 == 0
+        and all(0 < stride < 2**33 and stride * tensor.itemsize % 16 == 0 for stride in tensor.stride()[:-1])
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+def ragged(matrix: torch.Tensor | None, block: list[int], descriptors: bool) -> Any:
+    """A matrix as `load_rows` and `store_rows` take it."""
+    return create_ragged_descriptor(matrix, block) if descriptors and matrix is not None else strided(matrix)
+
+
+@triton.jit
+def at(index, stride):
+    """`index * stride` in 64 bits. Widening the index, not the stride, keeps Triton's knowledge of unit strides."""
+    return tl.cast(index, tl.int64) * stride
+
+
+@triton.jit
+def span(block, SIZE: tl.constexpr):
+    """The 64-bit indices of the block with this number."""
+    return at(block, SIZE) + tl.arange(0, SIZE)
+
+
+@triton.jit
+def dot(a, b, total, PRECISION: tl.constexpr):
+    if _INTERPRETED:  # it would multiply the bit patterns of bf16 values as integers
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def _pointers(matrix, start, count, row, col, width, ROWS: tl.constexpr, COLS: tl.constexpr):
+    # One 64-bit corner and offsets that never change: the loops around this then hold few addresses in registers.
+    rows, cols = tl.arange(0, ROWS), tl.arange(0, COLS)
+    corner = matrix[0] + at(tl.cast(start, tl.int64) + row, matrix[1]) + at(col, matrix[2])
+    inside = (rows < count - row)[:, None] & (cols < width - col)[None, :]
+    return corner + (at(rows, matrix[1])[:, None] + at(cols, matrix[2])[None, :]), inside
+
+
+@triton.jit
+def load_rows(matrix, start, count, row, col, width, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """The block at (row, col) of `matrix[start:start + count, :width]`, zero outside it."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        block = load_ragged(matrix, start, count, [row, col])
+    else:
+        pointers, inside = _pointers(matrix, start, count, row, col, width, ROWS, COLS)
+        block = tl.load(pointers, inside, other=0.0)
+    return block
+
+
+@triton.jit
+def store_rows(matrix, start, count, col, width, block):
+    """Write a block at (0, col) of `matrix[start:start + count, :width]`, and nothing outside it."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        store_ragged(matrix, start, count, [0, col], block.to(matrix.dtype))
+    else:
+        pointers, inside = _pointers(matrix, start, count, 0, col, width, block.shape[0], block.shape[1])
+        tl.store(pointers, block, inside)
+
+
+@triton.jit
+def halves(block):
+    """The left and right half. Storing them in turn needs half the shared memory."""
+    return block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def swizzle(tile, row_tiles, col_tiles):
+    """A tile's row and column number. Tiles go down bands of eight rows, so that neighbours share operands in L2."""
+    band, place = tile // (8 * col_tiles) * 8, tile % (8 * col_tiles)
+    height = tl.minimum(row_tiles - band, 8)
+    return band + place % height, place // height

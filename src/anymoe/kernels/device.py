@@ -1,0 +1,53 @@
+"""Which GPU the next launch goes to, as Triton's active driver tells it."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import triton
+
+from anymoe.targets import TARGETS, Target
+
+# So few processors that the persistent loops of small problems go round.
+_INTERPRETER = dataclasses.replace(TARGETS["sm_90"], processors=3)
+_assumed: list[Target] = []  # shared by all threads, since autograd launches from its own
+
+
+@functools.cache
+def _describe(driver: Any, device: int) -> Target:
+    found = driver.get_current_target()
+    limits = driver.utils.get_device_properties(device)
+    name = f"sm_{found.arch}" if found.backend == "cuda" else str(found.arch)
+    if name in TARGETS:
+        return dataclasses.replace(TARGETS[name], processors=limits["multiprocessor_count"])
+    tf32 = found.backend == "cuda" and found.arch >= 80
+    return Target(name, limits["max_shared_mem"], limits["multiprocessor_count"], warp_size=found.warp_size, tf32=tf32)
+
+
+def current_target() -> Target:
+    """The current device's row of the target table, or one made from its driver's limits."""
+    if _assumed:
+        return _assumed[-1]
+    if triton.knobs.runtime.interpret:
+        return _INTERPRETER
+    driver = triton.runtime.driver.active
+    return _describe(driver, driver.get_current_device())
+
+
+@contextlib.contextmanager
+def assume_target(target: Target) -> Iterator[None]:
+    """Launch with another target's tiles and load path, so that one GPU can test them all."""
+    _assumed.append(target)
+    try:
+        yield
+    finally:
+        _assumed.pop()
+
+
+def dot_precision(target: Target, dtype: torch.dtype) -> str:
+    """PyTorch's setting for fp32 products. Triton on its own would always take TF32."""
+    wanted = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if wanted and target.tf32 else "ieee"

@@ -1,0 +1,134 @@
+"""The grouped GEMM whose groups cut the rows: every forward product and every input gradient."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from anymoe.activation import IDENTITY, Epilogue
+from anymoe.kernels.blocks import at, describable, dot, halves, load_rows, ragged, store_rows, strided, swizzle
+from anymoe.kernels.device import current_target, dot_precision
+from anymoe.kernels.epilogue import activate, add_bias, gate_term, tile_columns
+from anymoe.kernels.schedule import schedule
+from anymoe.kernels.tiles import gemm_tile
+
+
+@triton.jit
+def _load_weights(
+    b, group, k, col_tile, K, N, DEPTH: tl.constexpr, COLS: tl.constexpr, K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr
+):
+    """The [depth, cols] block of `b[group]` at row k, in the columns of `tile_columns`."""
+    if isinstance(b, tl.tensor_descriptor):
+        cols = [0, col_tile * (COLS // 2)] if ACT.paired else [col_tile * COLS]
+        if K_CONTIGUOUS:
+            block = b.load([group] + cols + [k]).reshape(COLS, DEPTH).T  # noqa: RUF005
+        else:
+            block = b.load([group, k] + cols).reshape(DEPTH, COLS)  # noqa: RUF005
+    else:
+        cols, inside = tile_columns(col_tile, N, COLS, ACT)
+        depth = tl.arange(0, DEPTH)
+        corner = b[0] + at(group, b[1]) + at(k, b[2])
+        within = at(depth, b[2])[:, None] + at(cols, b[3])[None, :]
+        block = tl.load(corner + within, (depth < K - k)[:, None] & inside[None, :], other=0.0)
+    return block
+
+
+@triton.jit
+def ragged_rows_kernel(
+    a, b, bias, left, right, activated, table, total, K, N,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr, PERSIST: tl.constexpr,
+):  # fmt: skip
+    """`c[rows of g] = a[rows of g] @ b[g] + bias[g]` for a [M,K] and b [G,K,N], and optionally c's activation.
+
+    With descriptors the programs persist, and flattening the two loops lets a tile's first loads overlap the stores of
+    the tile before. A gated activation needs no second product: the tile holds matching gate and up columns. `left`
+    and `right` receive the halves of a tile. They are c's two halves when those are paired, and otherwise both c.
+    """
+    HALF: tl.constexpr = COLS // 2
+    row_tiles, col_tiles = tl.load(total), tl.cdiv(N, COLS)
+    for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0), flatten=PERSIST):
+        row_tile, col_tile = swizzle(tile, row_tiles, col_tiles)
+        entry = table + at(row_tile, 3)
+        group, start, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+        c = tl.zeros((ROWS, COLS), tl.float32)
+        for step in range(tl.cdiv(K, DEPTH)):
+            k = step * DEPTH
+            rows = load_rows(a, start, count, 0, k, K, ROWS, DEPTH)
+            c = dot(rows, _load_weights(b, group, k, col_tile, K, N, DEPTH, COLS, K_CONTIGUOUS, ACT), c, PRECISION)
+        cols, inside = tile_columns(col_tile, N, COLS, ACT)
+        c = add_bias(c, bias, group, cols, inside)
+
+        low, high = halves(c)
+        if left is not None:
+            if ACT.paired:
+                store_rows(left, start, count, col_tile * HALF, N // 2, low)
+                store_rows(right, start, count, col_tile * HALF, N // 2, high)
+            else:
+                store_rows(left, start, count, col_tile * COLS, N, low)
+                store_rows(right, start, count, col_tile * COLS + HALF, N, high)
+        if activated is not None:
+            if ACT.gated:
+                store_rows(activated, start, count, col_tile * HALF, N // 2, activate(c, ACT))
+            else:
+                store_rows(activated, start, count, col_tile * COLS, N, gate_term(low, ACT)[0])
+                store_rows(activated, start, count, col_tile * COLS + HALF, N, gate_term(high, ACT)[0])
+
+
+def _launch(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None,
+    c: torch.Tensor | None,
+    activated: torch.Tensor | None,
+    epilogue: Epilogue,
+) -> None:
+    (M, K), (G, _, N) = a.shape, b.shape
+    if M == 0 or N == 0:
+        return
+    target = current_target()
+    tile = gemm_tile(target, a.dtype, M // G, N)
+    left, right = c.chunk(2, 1) if epilogue.paired and c is not None else (c, c)
+
+    # A descriptor sees b with its contiguous dimension last, and paired columns as [2, N/2].
+    view, cols = (b.unflatten(2, (2, N // 2)), [2, tile.cols // 2]) if epilogue.paired else (b, [tile.cols])
+    k_contiguous = b.stride(1) == 1
+    view, block = (view.movedim(1, -1), [1, *cols, tile.depth]) if k_contiguous else (view, [1, tile.depth, *cols])
+    descriptors = describable(target, a, view, left, right, activated)
+
+    table, total = schedule(offsets, M, tile.rows)
+    most_tiles = len(table) * triton.cdiv(N, tile.cols)
+    programs = min(most_tiles, target.processors * 8 // tile.warps) if descriptors else most_tiles
+    ragged_rows_kernel[(programs,)](
+        ragged(a, [tile.rows, tile.depth], descriptors),
+        TensorDescriptor.from_tensor(view, block) if descriptors else strided(b),
+        strided(bias),
+        *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in (left, right, activated)),
+        table, total, K, N, *tile.block, k_contiguous, epilogue, dot_precision(target, a.dtype), descriptors,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+def ragged_rows(
+    a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """[M,K] x [G,K,N] -> [M,N]. Rows past the last group are left unwritten."""
+    c = a.new_empty(len(a), b.shape[2])
+    _launch(a, b, offsets, bias, c, None, IDENTITY)
+    return c
+
+
+def ragged_rows_activated(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None,
+    epilogue: Epilogue,
+    pre: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The activation of `ragged_rows`. The product itself goes to `pre`, if that is given."""
+    activated = a.new_empty(len(a), b.shape[2] // (1 + epilogue.gated))
+    _launch(a, b, offsets, bias, pre, activated, epilogue)
+    return activated

@@ -1,0 +1,77 @@
+"""Tile sizes, as a pure function of the problem and the target."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+
+from anymoe.targets import Target
+
+
+class Tile(NamedTuple):
+    """One program's share of a GEMM: a [rows, cols] block of the result, `depth` of the sum at a time."""
+
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+
+    @property
+    def block(self) -> tuple[int, int, int]:
+        return self.rows, self.cols, self.depth
+
+
+class Tiles(NamedTuple):
+    """A target's tiles for 16-bit operands. All others are derived from these."""
+
+    gemm: Tile
+    few_rows: Tile
+
+
+_HOPPER = Tiles(Tile(128, 256, 64, 8, 3), Tile(16, 64, 128, 4, 4))
+_SMALL_NVIDIA = Tiles(Tile(128, 128, 32, 8, 4), Tile(16, 64, 128, 4, 3))
+_CDNA = Tiles(Tile(128, 128, 64, 8, 2), Tile(16, 64, 128, 4, 2))
+_RDNA = Tiles(Tile(128, 64, 32, 8, 2), Tile(16, 64, 64, 4, 2))
+
+TILES = {
+    "sm_80": Tiles(Tile(128, 128, 64, 8, 3), Tile(16, 64, 128, 4, 4)),
+    "sm_86": _SMALL_NVIDIA,
+    "sm_89": _SMALL_NVIDIA,
+    "sm_90": _HOPPER,
+    "sm_100": _HOPPER,
+    "sm_103": _HOPPER,
+    "sm_120": _SMALL_NVIDIA,
+    "gfx90a": _CDNA,
+    "gfx942": _CDNA,
+    "gfx950": _CDNA,
+    "gfx1100": _RDNA,
+    "gfx1201": _RDNA,
+}
+
+
+def _tiles(target: Target) -> Tiles:
+    if target.name in TILES:
+        return TILES[target.name]
+    # A stage of either tile takes at most 10 KiB. The pipeline gets half of the shared memory.
+    stages = max(1, min(3, target.shared_memory // (2 * 10_240)))
+    return Tiles(Tile(64, 64, 32, 4, stages), Tile(16, 64, 64, 4, stages))
+
+
+def gemm_tile(target: Target, dtype: torch.dtype, rows: int, cols: int) -> Tile:
+    """The tile for one group's result of about [rows, cols]."""
+    tile = _tiles(target).gemm
+    if dtype == torch.float32:  # twice the bytes, and without TF32 the operands stay in registers
+        tile = Tile(min(tile.rows, 64), 64, 16, 4, tile.stages)
+    if rows <= 64:  # bound by reading the weights, where more and smaller programs do better
+        tile = tile._replace(rows=64, cols=min(tile.cols, 128))
+    tile = tile._replace(cols=min(tile.cols, max(32, triton.next_power_of_2(cols))))
+    return tile if tile.rows * tile.cols > 64 * 128 or tile == _tiles(target).gemm else tile._replace(warps=4)
+
+
+def few_rows_tile(target: Target, dtype: torch.dtype, depth_contiguous: bool) -> Tile:
+    """The tile for decoding. Its long side follows the weights' memory."""
+    tile = _tiles(target).few_rows
+    if dtype == torch.float32:
+        return tile._replace(depth=32)
+    return tile if depth_contiguous else tile._replace(cols=2 * tile.cols, depth=tile.depth // 2)

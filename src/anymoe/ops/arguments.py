@@ -1,0 +1,42 @@
+"""Checks and casts that the public functions share. Each error names the argument, what it got and what it needs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
+MOST_ROWS = 2**30  # what a ragged tensor descriptor can address
+
+
+def check_tensor(
+    name: str, tensor: Tensor, shape: Sequence[int | str], dtypes: Sequence[torch.dtype], like: Tensor | None = None
+) -> None:
+    """A string in `shape` names a dimension of any size. `like` is a tensor on the right device."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.dim() != len(shape) or any(not isinstance(wanted, str) and got != wanted for got, wanted in sizes):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{', '.join(map(str, shape))}]")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {' or '.join(map(str, dtypes))}")
+    if like is not None and tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device} with the first argument")
+
+
+def check_counts(name: str, rows: int, stack_name: str, groups: int) -> None:
+    """The limits of a grouped product."""
+    if rows > MOST_ROWS:
+        raise ValueError(f"{name} makes {rows} rows, but the limit is {MOST_ROWS}")
+    if groups == 0:
+        raise ValueError(f"{stack_name} holds no matrix, but must hold at least one")
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """Cast a matrix operand as autocast would for `torch.mm`. Anything else is left for `check_tensor` to judge."""
+    if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and not tensor.is_meta:
+        device = tensor.device.type
+        if torch.is_autocast_enabled(device):
+            return tensor.to(torch.get_autocast_dtype(device))
+    return tensor

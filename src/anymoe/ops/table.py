@@ -1,0 +1,89 @@
+"""The table of operators. The checker compiles every entry and the generic tests run every entry."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anymoe.activation import find_activation
+from anymoe.ops.experts import experts
+from anymoe.ops.grouped_mm import grouped_mm
+from anymoe.ops.route import route
+from anymoe.shapes import Shape
+from anymoe.targets import Target
+
+Call = functools.partial[Any]
+Device = torch.device | str
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One way to call a public function.
+
+    Attributes:
+        build: makes the call on random tensors, from a model's shape, a token count, a dtype and a device. Tensors that
+            require a gradient are the ones to differentiate.
+        refuses: why a target cannot run it, or None.
+    """
+
+    name: str
+    build: Callable[[Shape, int, torch.dtype, Device], Call]
+    refuses: Callable[[Target], str | None] = lambda target: None
+
+
+def _normal(size: tuple[int, ...], dtype: torch.dtype, device: Device, std: float = 1.0) -> Tensor:
+    return torch.empty(size, dtype=dtype, device=device).normal_(0, std)
+
+
+def _stack(shape: Shape, outputs: int, inputs: int, dtype: torch.dtype, device: Device) -> Tensor:
+    """[E, outputs, inputs] in the model's memory order."""
+    size = (shape.experts, inputs, outputs) if shape.transposed else (shape.experts, outputs, inputs)
+    stack = _normal(size, dtype, device, inputs**-0.5)
+    return stack.mT if shape.transposed else stack
+
+
+def _route(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    logits = _normal((tokens, shape.experts), dtype, device).requires_grad_()
+    bias = _normal((shape.experts,), torch.float32, device, 0.1) if shape.selection_bias else None
+    return functools.partial(route, logits, shape.top_k, bias=bias, **shape.routing)
+
+
+def _grouped_mm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    rows = tokens * shape.top_k
+    a = _normal((rows, shape.hidden), dtype, device).requires_grad_()
+    b = _stack(shape, shape.intermediate, shape.hidden, dtype, device).mT.requires_grad_()
+    offs = torch.randint(rows + 1, (shape.experts,), dtype=torch.int32, device=device).sort().values
+    return functools.partial(grouped_mm, a, b, offs)
+
+
+def _experts(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, trains: bool = True) -> Call:
+    width = shape.intermediate * (2 if find_activation(shape.activation).gated else 1)
+    weights, ids = _normal((tokens, shape.experts), torch.float32, device).softmax(1).topk(shape.top_k)
+    x = _normal((tokens, shape.hidden), dtype, device)
+    gate_up = _stack(shape, width, shape.hidden, dtype, device)
+    down = _stack(shape, shape.hidden, shape.intermediate, dtype, device)
+    sizes = {"gate_up_bias": width, "down_bias": shape.hidden} if shape.biased else {}
+    biases = {name: _normal((shape.experts, size), dtype, device) for name, size in sizes.items()}
+    for tensor in (x, weights, gate_up, down, *biases.values()):
+        tensor.requires_grad_(trains)
+    options = {"activation": shape.activation, "interleaved": shape.interleaved, "weight_input": shape.weight_input}
+    return functools.partial(experts, x, ids, weights, gate_up, down, **options, **biases)
+
+
+def _decode(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    return _experts(shape, min(tokens, 4), dtype, device, trains=False)
+
+
+OPERATORS = {
+    operator.name: operator
+    for operator in (
+        Operator("route", _route),
+        Operator("grouped_mm", _grouped_mm),
+        Operator("experts", _experts),
+        Operator("experts_prefill", functools.partial(_experts, trains=False)),
+        Operator("experts_decode", _decode),
+    )
+}
