@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, store_ragged
+from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 
 from anymoe.targets import Target
 
@@ -28,6 +28,17 @@ def describable(target: Target, *tensors: torch.Tensor | None) -> bool:
         and tensor.stride(-1) == 1
         and tensor.data_ptr() % 16 == 0
         and all(0 < stride < 2**33 and stride * tensor.itemsize % 16 == 0 for stride in tensor.stride()[:-1])
+        for tensor in tensors
+        if tensor is not None
+    )
+
+
+def aligned(*tensors: torch.Tensor | None) -> bool:
+    """Whether Triton can prove wide accesses to all of these. Narrow ones hold an address for every element."""
+    return all(
+        tensor.data_ptr() % 16 == 0
+        and 1 in tensor.stride()
+        and all((size if step == 1 else step) % 16 == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
         for tensor in tensors
         if tensor is not None
     )
@@ -81,7 +92,8 @@ def load_rows(matrix, start, count, row, col, width, ROWS: tl.constexpr, COLS: t
 def store_rows(matrix, start, count, col, width, block):
     """Write a block at (0, col) of `matrix[start:start + count, :width]`, and nothing outside it."""
     if isinstance(matrix, tl.tensor_descriptor):
-        store_ragged(matrix, start, count, [0, col], block.to(matrix.dtype))
+        outer, end, row = to_ragged_indices(start, count, 0)  # `store_ragged` does this, but fails in the interpreter
+        matrix.store([outer, end, row, col], block.to(matrix.dtype).reshape(1, 1, block.shape[0], block.shape[1]))
     else:
         pointers, inside = _pointers(matrix, start, count, 0, col, width, block.shape[0], block.shape[1])
         tl.store(pointers, block, inside)

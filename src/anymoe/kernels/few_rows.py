@@ -28,20 +28,19 @@ def few_rows_kernel(
     col_tile, candidate = tl.program_id(0), tl.program_id(1)
     slot = tl.arange(0, SLOTS)
     chosen = tl.where(slot < slots, tl.load(ids + slot, slot < slots).to(tl.int64), -1)
-    if slots < experts:  # one candidate a slot; the first slot that names an expert works for it
-        expert = tl.load(ids + candidate).to(tl.int64)
-        works = (expert >= 0) & (expert < experts) & (tl.min(tl.where(chosen == expert, slot, SLOTS)) == candidate)
-    else:
-        expert = candidate.to(tl.int64)
-        works = candidate < experts
-    mine = ((chosen == expert) & works).to(tl.int32)
-    count = tl.sum(mine)
+    # A candidate is an expert or, when there are fewer of those, a slot; the first slot that names an expert works for
+    # it. An `if` here would hide the weights' alignment from Triton 3.6, and with it all pipelining.
+    by_slot = slots < experts
+    expert = tl.where(by_slot, tl.load(ids + candidate).to(tl.int64), candidate)
+    mine = (chosen == expert) & (expert >= 0) & (expert < experts)
+    works = ~by_slot | (tl.min(tl.where(mine, slot, SLOTS)) == candidate)
+    count = tl.where(works, tl.sum(mine.to(tl.int32)), 0)
 
     cols, inside = tile_columns(col_tile, N, COLS, ACT)
     depth = tl.arange(0, DEPTH)
     for first in range(0, count, ROWS):
         nth = first + tl.arange(0, ROWS)
-        found = tl.sum((tl.cumsum(mine, 0)[None, :] <= nth[:, None]).to(tl.int32), 1)  # the expert's nth slot
+        found = tl.sum((tl.cumsum(mine.to(tl.int32), 0)[None, :] <= nth[:, None]).to(tl.int32), 1)  # the nth slot
         live = nth < count
         weights = b[0] + at(expert, b[1]) + at(cols, b[3])[:, None] + at(depth, b[2])[None, :]
         rows = a[0] + at(found // SLOTS_PER_ROW, a[1])[None, :] + at(depth, a[2])[:, None]

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anymoe.kernels.blocks import at, describable, dot, halves, load_rows, ragged, store_rows, strided, swizzle
+from anymoe.kernels.blocks import aligned, at, describable, dot, halves, load_rows, ragged, store_rows, strided, swizzle
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.tiles import gemm_tile
 
@@ -53,8 +53,8 @@ def ragged_reduction(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) ->
     if c.numel() == 0 or len(a) == 0:
         return c.zero_()
     target = current_target()
-    tile = gemm_tile(target, a.dtype, M, N)
     descriptors = describable(target, a, b, c)
+    tile = gemm_tile(target, a.dtype, M, N, descriptors or aligned(a, b, c))
     tiles = G * triton.cdiv(M, tile.rows) * triton.cdiv(N, tile.cols)
     programs = min(tiles, target.processors * 8 // tile.warps) if descriptors else tiles
     ragged_reduction_kernel[(programs,)](

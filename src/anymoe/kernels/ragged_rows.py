@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.kernels.blocks import at, describable, dot, halves, load_rows, ragged, store_rows, strided, swizzle
+from anymoe.kernels.blocks import aligned, at, describable, dot, halves, load_rows, ragged, store_rows, strided, swizzle
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.epilogue import activate, add_bias, gate_term, tile_columns
 from anymoe.kernels.schedule import schedule
@@ -17,20 +17,42 @@ from anymoe.kernels.tiles import gemm_tile
 def _load_weights(
     b, group, k, col_tile, K, N, DEPTH: tl.constexpr, COLS: tl.constexpr, K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr
 ):
-    """The [depth, cols] block of `b[group]` at row k, in the columns of `tile_columns`."""
-    if isinstance(b, tl.tensor_descriptor):
-        cols = [0, col_tile * (COLS // 2)] if ACT.paired else [col_tile * COLS]
-        if K_CONTIGUOUS:
-            block = b.load([group] + cols + [k]).reshape(COLS, DEPTH).T  # noqa: RUF005
-        else:
-            block = b.load([group, k] + cols).reshape(DEPTH, COLS)  # noqa: RUF005
-    else:
+    """The block of `b[group]` at row k, in the columns of `tile_columns`."""
+    if not isinstance(b, tl.tensor_descriptor):
         cols, inside = tile_columns(col_tile, N, COLS, ACT)
         depth = tl.arange(0, DEPTH)
         corner = b[0] + at(group, b[1]) + at(k, b[2])
         within = at(depth, b[2])[:, None] + at(cols, b[3])[None, :]
         block = tl.load(corner + within, (depth < K - k)[:, None] & inside[None, :], other=0.0)
+    elif ACT.paired:
+        block = b.load([group, 0, col_tile * (COLS // 2), k]).reshape(COLS, DEPTH).T
+    elif K_CONTIGUOUS:
+        block = b.load([group, col_tile * COLS, k]).reshape(COLS, DEPTH).T
+    else:
+        block = b.load([group, k, col_tile * COLS]).reshape(DEPTH, COLS)
     return block
+
+
+@triton.jit
+def _product(
+    a, b, group, start, count, col_tile, K, N, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+    K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    if isinstance(b, tl.tensor_descriptor) and ACT.paired and not K_CONTIGUOUS:
+        # These halves could be joined only by way of registers, so each gets its own dot.
+        HALF: tl.constexpr = COLS // 2
+        gate, up = tl.zeros((ROWS, HALF), tl.float32), tl.zeros((ROWS, HALF), tl.float32)
+        for k in range(0, K, DEPTH):
+            rows = load_rows(a, start, count, 0, k, K, ROWS, DEPTH)
+            gate = dot(rows, b.load([group, k, 0, col_tile * HALF]).reshape(DEPTH, HALF), gate, PRECISION)
+            up = dot(rows, b.load([group, k, 1, col_tile * HALF]).reshape(DEPTH, HALF), up, PRECISION)
+        c = tl.join(gate, up).permute(0, 2, 1).reshape(ROWS, COLS)
+    else:
+        c = tl.zeros((ROWS, COLS), tl.float32)
+        for k in range(0, K, DEPTH):
+            rows = load_rows(a, start, count, 0, k, K, ROWS, DEPTH)
+            c = dot(rows, _load_weights(b, group, k, col_tile, K, N, DEPTH, COLS, K_CONTIGUOUS, ACT), c, PRECISION)
+    return c
 
 
 @triton.jit
@@ -52,11 +74,7 @@ def ragged_rows_kernel(
         entry = table + at(row_tile, 3)
         group, start, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
-        c = tl.zeros((ROWS, COLS), tl.float32)
-        for step in range(tl.cdiv(K, DEPTH)):
-            k = step * DEPTH
-            rows = load_rows(a, start, count, 0, k, K, ROWS, DEPTH)
-            c = dot(rows, _load_weights(b, group, k, col_tile, K, N, DEPTH, COLS, K_CONTIGUOUS, ACT), c, PRECISION)
+        c = _product(a, b, group, start, count, col_tile, K, N, ROWS, COLS, DEPTH, K_CONTIGUOUS, ACT, PRECISION)
         cols, inside = tile_columns(col_tile, N, COLS, ACT)
         c = add_bias(c, bias, group, cols, inside)
 
@@ -89,14 +107,17 @@ def _launch(
     if M == 0 or N == 0:
         return
     target = current_target()
-    tile = gemm_tile(target, a.dtype, M // G, N)
     left, right = c.chunk(2, 1) if epilogue.paired and c is not None else (c, c)
-
     # A descriptor sees b with its contiguous dimension last, and paired columns as [2, N/2].
-    view, cols = (b.unflatten(2, (2, N // 2)), [2, tile.cols // 2]) if epilogue.paired else (b, [tile.cols])
     k_contiguous = b.stride(1) == 1
-    view, block = (view.movedim(1, -1), [1, *cols, tile.depth]) if k_contiguous else (view, [1, tile.depth, *cols])
+    view = b.unflatten(2, (2, N // 2)) if epilogue.paired else b
+    view = view.movedim(1, -1) if k_contiguous else view
     descriptors = describable(target, a, view, left, right, activated)
+    tile = gemm_tile(target, a.dtype, M // G, N, descriptors or aligned(a, view, left, right, activated))
+    if epilogue.paired:
+        block = [1, 2, tile.cols // 2, tile.depth] if k_contiguous else [1, tile.depth, 1, tile.cols // 2]
+    else:
+        block = [1, tile.cols, tile.depth] if k_contiguous else [1, tile.depth, tile.cols]
 
     table, total = schedule(offsets, M, tile.rows)
     most_tiles = len(table) * triton.cdiv(N, tile.cols)

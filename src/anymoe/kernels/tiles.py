@@ -30,12 +30,12 @@ class Tiles(NamedTuple):
 
 
 _HOPPER = Tiles(Tile(128, 256, 64, 8, 3), Tile(16, 64, 128, 4, 4))
-_SMALL_NVIDIA = Tiles(Tile(128, 128, 32, 8, 4), Tile(16, 64, 128, 4, 3))
+_SMALL_NVIDIA = Tiles(Tile(128, 128, 32, 4, 4), Tile(16, 64, 128, 4, 3))
 _CDNA = Tiles(Tile(128, 128, 64, 8, 2), Tile(16, 64, 128, 4, 2))
 _RDNA = Tiles(Tile(128, 64, 32, 8, 2), Tile(16, 64, 64, 4, 2))
 
 TILES = {
-    "sm_80": Tiles(Tile(128, 128, 64, 8, 3), Tile(16, 64, 128, 4, 4)),
+    "sm_80": Tiles(Tile(128, 256, 32, 8, 4), Tile(16, 64, 128, 4, 4)),
     "sm_86": _SMALL_NVIDIA,
     "sm_89": _SMALL_NVIDIA,
     "sm_90": _HOPPER,
@@ -58,15 +58,15 @@ def _tiles(target: Target) -> Tiles:
     return Tiles(Tile(64, 64, 32, 4, stages), Tile(16, 64, 64, 4, stages))
 
 
-def gemm_tile(target: Target, dtype: torch.dtype, rows: int, cols: int) -> Tile:
+def gemm_tile(target: Target, dtype: torch.dtype, rows: int, cols: int, wide_loads: bool) -> Tile:
     """The tile for one group's result of about [rows, cols]."""
-    tile = _tiles(target).gemm
-    if dtype == torch.float32:  # twice the bytes, and without TF32 the operands stay in registers
-        tile = Tile(min(tile.rows, 64), 64, 16, 4, tile.stages)
+    full = tile = _tiles(target).gemm
+    if dtype == torch.float32 or not wide_loads:  # operands or their addresses crowd the registers
+        tile = Tile(64, 64, 16 if dtype == torch.float32 else 32, 4, tile.stages)
     if rows <= 64:  # bound by reading the weights, where more and smaller programs do better
         tile = tile._replace(rows=64, cols=min(tile.cols, 128))
     tile = tile._replace(cols=min(tile.cols, max(32, triton.next_power_of_2(cols))))
-    return tile if tile.rows * tile.cols > 64 * 128 or tile == _tiles(target).gemm else tile._replace(warps=4)
+    return tile if tile == full or tile.rows * tile.cols > 64 * 128 else tile._replace(warps=4)
 
 
 def few_rows_tile(target: Target, dtype: torch.dtype, depth_contiguous: bool) -> Tile:

@@ -85,6 +85,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> No
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (a, b, offs), (needs_a, needs_b, _) = ctx.saved_tensors, ctx.needs_input_grad
+    grad = grad.contiguous()  # the gradient of a sum has strides of 0, and a copy costs less than narrow loads
     grad_a = _grouped_mm(grad, b.mT, offs) if needs_a else None
     return grad_a, _weight_gradient(a, grad, offs, b) if needs_b else None, None
 
