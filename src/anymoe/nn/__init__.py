@@ -1,0 +1,7 @@
+"""The MoE layer and its parts, as `torch.nn` modules."""
+
+from anymoe.nn.experts import Experts
+from anymoe.nn.moe import MoE
+from anymoe.nn.router import Router, Routing
+
+__all__ = ["Experts", "MoE", "Router", "Routing"]

@@ -1,0 +1,133 @@
+"""The experts: the routed ones as stacked weights, and the shared one that sees every token."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anymoe.activation import Activation, find_activation
+from anymoe.nn._arguments import check_sizes, flatten_choices, flatten_tokens
+from anymoe.ops.experts import experts
+
+AnyActivation = str | Activation | Callable[[Tensor], Tensor]
+
+
+def _projected_width(intermediate: int, activation: AnyActivation, gated: bool | None) -> int:
+    """How many columns the activation takes. A callable cannot say, so it counts as gated unless `gated` is False."""
+    if not callable(activation):
+        known = find_activation(activation).gated
+        if gated not in (None, known):
+            raise ValueError(f"gated is {gated}, but must be {known} or None for activation {activation!r}")
+        gated = known
+    return intermediate if gated is False else 2 * intermediate
+
+
+class Experts(nn.Module):
+    """The weights of `anymoe.experts`.
+
+    Attributes:
+        gate_up_proj: [E,2I,H], gate half first; [E,I,H] when there is no gate.
+        down_proj: [E,H,I].
+        gate_up_proj_bias, down_proj_bias: [E,2I] and [E,H] with `bias=True`, else None.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        num_experts: int,
+        *,
+        activation: AnyActivation = "swiglu",
+        gated: bool | None = None,
+        bias: bool = False,
+        weight_input: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_sizes(hidden=hidden, intermediate=intermediate, num_experts=num_experts)
+        self.hidden, self.intermediate, self.num_experts = hidden, intermediate, num_experts
+        self.activation, self.weight_input = activation, weight_input
+        width = _projected_width(intermediate, activation, gated)
+
+        def stack(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        self.gate_up_proj = stack(width, hidden)
+        self.down_proj = stack(hidden, intermediate)
+        self.gate_up_proj_bias = stack(width) if bias else None
+        self.down_proj_bias = stack(hidden) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Start each expert as `nn.Linear` starts."""
+        for name, parameter in self.named_parameters(recurse=False):
+            bound = (self.intermediate if name.startswith("down") else self.hidden) ** -0.5
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum [..., H] of the experts that ids [..., k] names for x [..., H]."""
+        top_k = ids.shape[-1] if ids.ndim else 1
+        return experts(
+            flatten_tokens(x, self.hidden),
+            flatten_choices("ids", ids, x, top_k),
+            flatten_choices("weights", weights, x, top_k),
+            self.gate_up_proj,
+            self.down_proj,
+            activation=self.activation,
+            gate_up_bias=self.gate_up_proj_bias,
+            down_bias=self.down_proj_bias,
+            weight_input=self.weight_input,
+        ).reshape(x.shape)
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden={self.hidden}, intermediate={self.intermediate}, num_experts={self.num_experts}, "
+            f"activation={self.activation!r}, bias={self.down_proj_bias is not None}"
+        )
+
+
+def _activate(projected: Tensor, activation: Activation) -> Tensor:
+    """The activation's formula for autograd, with no pass over the data that it does not need."""
+    gate, up = projected.chunk(2, dim=-1) if activation.gated else (projected, None)
+    if limit := activation.limit:
+        gate, up = gate.clamp(max=limit), None if up is None else up.clamp(-limit, limit)
+    match activation.function:
+        case "silu":
+            gate = F.silu(gate) if activation.alpha == 1 else gate * torch.sigmoid(activation.alpha * gate)
+        case "gelu" | "gelu_tanh":
+            gate = F.gelu(gate, approximate="none" if activation.function == "gelu" else "tanh")
+        case "relu" | "relu2":
+            gate = gate.relu() if activation.function == "relu" else gate.relu().square()
+    return gate if up is None else gate * (up + activation.up_offset if activation.up_offset else up)
+
+
+class SharedExpert(nn.Module):
+    """One expert that every token visits. It needs no sorting, so plain linear layers serve it best."""
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        *,
+        activation: AnyActivation,
+        gated: bool | None,
+        bias: bool,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        width = _projected_width(intermediate, activation, gated)
+        self.activation = activation if callable(activation) else find_activation(activation)
+        self.gate_up_proj = nn.Linear(hidden, width, bias, device, dtype)
+        self.down_proj = nn.Linear(intermediate, hidden, bias, device, dtype)
+
+    def reset_parameters(self) -> None:
+        self.gate_up_proj.reset_parameters()
+        self.down_proj.reset_parameters()
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.gate_up_proj(flatten_tokens(x, self.gate_up_proj.in_features))
+        activated = self.activation(projected) if callable(self.activation) else _activate(projected, self.activation)
+        return self.down_proj(activated).reshape(x.shape)
