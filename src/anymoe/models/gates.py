@@ -1,0 +1,73 @@
+"""Tells which fused activation, if any, a transformers experts module computes.
+
+The modules' flags do not describe their formulas, so a gate is known by the very function that computes it. Any other
+gate is called as it is: slower, and right.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from transformers import activations
+from transformers.integrations.moe import _default_apply_gate
+
+from anymoe.activation import Activation
+
+_FUNCTIONS = {
+    nn.SiLU: "silu",
+    nn.ReLU: "relu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.ReLUSquaredActivation: "relu2",
+}
+
+
+def _with_act_fn(module: Any, **options: Any) -> Activation | None:
+    function = "silu" if module.act_fn is F.silu else _FUNCTIONS.get(type(module.act_fn))
+    return Activation(function, **options) if function else None
+
+
+def _clamped(limit: float, alpha: float = 1.0, up_offset: float = 0.0) -> Activation:
+    """`torch.compile` may turn a module's numbers into symbols, and the kernels need constants."""
+    return Activation(limit=guard_scalar(limit), alpha=guard_scalar(alpha), up_offset=up_offset)
+
+
+# Classes with a gate of their own. By name, since most are absent from some release or other.
+_GATES: dict[str, Callable[[Any], Activation | None]] = {
+    "BeamExperts": _with_act_fn,
+    "DeepseekV4Experts": lambda m: _with_act_fn(m, limit=guard_scalar(m.limit)),
+    "Glm5NextTextExperts": lambda m: _clamped(m.swiglu_limit),
+    "HYV4Experts": lambda m: _clamped(m.swiglu_limit),
+    "HYV4VLExperts": lambda m: _clamped(m.swiglu_limit),
+    "GptOssExperts": lambda m: _clamped(m.limit, m.alpha, up_offset=1.0),
+    "OpenAIPrivacyFilterExperts": lambda m: _clamped(m.limit, m.alpha, up_offset=1.0),
+    "MiniMaxM3VLExperts": lambda m: _clamped(m.swiglu_limit, m.swiglu_alpha, up_offset=1.0),
+}
+
+
+def plain_gate(module: Any) -> Activation | Callable[[Tensor], Tensor]:
+    """`act_fn(gate) * up`."""
+
+    def unfused(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return module.act_fn(gate) * up
+
+    return _with_act_fn(module) or unfused
+
+
+def find_gate(module: Any) -> tuple[Activation | Callable[[Tensor], Tensor], bool]:
+    """The `activation` and `interleaved` that make `anymoe.experts` compute what this module does."""
+    if not module.has_gate:
+        return _with_act_fn(module, gated=False) or module.act_fn, False
+    kind = type(module)
+    if "_apply_gate" not in module.__dict__:  # else someone has replaced it on this one object
+        if kind._apply_gate is _default_apply_gate:
+            return _with_act_fn(module) or module._apply_gate, False
+        known = kind.__name__ in _GATES and kind._apply_gate.__module__.startswith("transformers.models.")
+        if known and (fused := _GATES[kind.__name__](module)):
+            return fused, not module.is_concatenated
+    return module._apply_gate, False

@@ -1,0 +1,52 @@
+"""anymoe as an implementation of transformers' experts interface."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.moe import ExpertsInterface
+
+from anymoe.models.gates import find_gate
+from anymoe.ops.experts import experts
+
+NAME = "anymoe"
+
+
+def projections(module: Any) -> tuple[str, str]:
+    """The names of the module's two weights."""
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The weighted sum [T,H] of the chosen experts. Expert parallelism's sentinel id, E, is one that we skip."""
+    if not getattr(module, "has_post_expert_norm", False):  # transformers 5.17 has no such flag
+        return _run(module, hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+    # The norm stands between each expert and its weight, so every slot runs as a token of its own.
+    (tokens, hidden), top_k = hidden_states.shape, top_k_index.shape[1]
+    rows = hidden_states[:, None].expand(tokens, top_k, hidden).reshape(-1, hidden)
+    ids = top_k_index.reshape(-1, 1)
+    skipped = (ids < 0) | (ids >= module.down_proj.shape[0])
+    out = _run(module, rows, ids, torch.ones_like(ids, dtype=torch.float32))
+    out = module._apply_post_expert_norm(out, ids.masked_fill(skipped, 0).flatten()).masked_fill(skipped, 0)
+    return (out.view(tokens, top_k, hidden).float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    first, second = projections(module)
+    gate_up, down = getattr(module, first), getattr(module, second)
+    activation, interleaved = find_gate(module)
+    return experts(
+        x,
+        ids,
+        weights,
+        gate_up.mT if module.is_transposed else gate_up,
+        down.mT if module.is_transposed else down,
+        activation=activation,
+        gate_up_bias=getattr(module, f"{first}_bias") if module.has_bias else None,
+        down_bias=getattr(module, f"{second}_bias") if module.has_bias else None,
+        interleaved=interleaved,
+    )
+
+
+ExpertsInterface.register(NAME, experts_forward)

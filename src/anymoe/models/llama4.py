@@ -1,0 +1,48 @@
+"""Llama 4 is outside the experts interface: transformers runs every token through every expert, mostly times zero."""
+
+from types import MethodType
+from typing import Any
+
+from torch import Tensor
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
+
+from anymoe.models.gates import plain_gate
+from anymoe.ops.experts import experts
+
+
+class SparseLlama4Experts(Llama4TextExperts):
+    """Takes the routing, as the experts of other families do."""
+
+    def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
+        gate_up, down = self.gate_up_proj.mT, self.down_proj.mT
+        return experts(hidden_states, ids, weights, gate_up, down, activation=plain_gate(self), weight_input=True)
+
+
+class SparseLlama4Moe(Llama4TextMoe):
+    """Runs only the chosen experts."""
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        x = hidden_states.reshape(-1, self.hidden_dim)
+        scores, logits = self.router(x)  # [T,E], zero but for the chosen
+        weights, ids = scores.topk(self.top_k)
+        return self.shared_expert(x) + self.experts(x, ids, weights), logits
+
+
+def replaceable(block: Any) -> bool:
+    """Whether this is a Llama 4 block whose code nothing but accelerate or we have altered."""
+    if type(block) is not Llama4TextMoe or type(block.experts) is not Llama4TextExperts:
+        return type(block) is SparseLlama4Moe
+    return all("forward" not in vars(module) or _dispatched(module) for module in (block, block.experts))
+
+
+def replace(block: Any) -> None:
+    """Change the classes rather than the objects, so that parameters, hooks and state-dict keys all stay."""
+    for module, sparse in ((block, SparseLlama4Moe), (block.experts, SparseLlama4Experts)):
+        module.__class__ = sparse
+        if _dispatched(module):
+            module._old_forward = MethodType(sparse.forward, module)
+
+
+def _dispatched(module: Any) -> bool:
+    """Whether a `device_map` has wrapped the module's forward, keeping the method that it found."""
+    return "_old_forward" in vars(module)

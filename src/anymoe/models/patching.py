@@ -1,0 +1,88 @@
+"""Moves a transformers model onto anymoe, wholly or not at all."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+from anymoe.models import llama4
+from anymoe.models.interface import NAME, projections
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(model: Model) -> Model:
+    """Make a transformers model run its routed experts on anymoe, in place, and return it.
+
+    Routers, shared experts, parameters and state-dict keys stay as they are.
+
+    Raises:
+        ValueError: the model has no experts, or has some that anymoe cannot run. It is then left unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module; anymoe.load takes a name")
+    found = find_experts(model)
+    for name, module in found.items():
+        _check_weights(name, module)
+
+    for module in model.modules():
+        if llama4.replaceable(module):
+            llama4.replace(module)
+        # Every config, not only the experts': while decoding, `generate` pushes an outer one's choice inwards.
+        elif isinstance(module, PreTrainedModel) or _on_interface(module):
+            module.config._experts_implementation = NAME  # type: ignore[union-attr]
+    return model
+
+
+def find_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """The model's routed experts by name, having checked that there are some and that we know the code of all."""
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if _on_interface(module):
+            found[name] = module
+        elif llama4.replaceable(module):
+            found[f"{name}.experts".lstrip(".")] = module.get_submodule("experts")
+
+    for name, module in model.named_modules():
+        if _looks_routed(name, module) and not any(_nested(name, known) for known in found):
+            raise ValueError(
+                f"anymoe cannot run {name} ({type(module).__name__}): it needs unquantized experts that use "
+                "transformers' experts interface, or Llama 4's without tensor parallelism"
+            )
+    if not found:
+        raise ValueError(f"{type(model).__name__} has no experts, but anymoe needs a Mixture-of-Experts model")
+    for name in found:
+        block = model.get_submodule(name.rpartition(".")[0])
+        if getattr(model, "use_kernels", False) and hasattr(block, "kernel_layer_name"):
+            raise ValueError(f"anymoe cannot run {name}: use_kernels=True has given its whole block to a hub kernel")
+    return found
+
+
+def _on_interface(module: nn.Module) -> bool:
+    """Whether `use_experts_implementation` set this module up, and no subclass has replaced the forward it made."""
+    flags = ("has_gate", "has_bias", "is_transposed", "config")
+    return all(hasattr(module, flag) for flag in flags) and hasattr(type(module).forward, "__wrapped__")
+
+
+def _looks_routed(name: str, module: nn.Module) -> bool:
+    kind = type(module).__name__
+    return name.rpartition(".")[2] == "experts" or (kind.endswith("Experts") and "Shared" not in kind)
+
+
+def _nested(a: str, b: str) -> bool:
+    """Whether the two names are of one module, or one lies within the other."""
+    return f"{a}.".startswith(f"{b}.") or f"{b}.".startswith(f"{a}.") or not b
+
+
+def _check_weights(name: str, module: Any) -> None:
+    for projection in projections(module):
+        weight: Any = getattr(module, projection, None)
+        if type(weight) not in (nn.Parameter, Tensor, DTensor):  # quantizers keep theirs in subclasses, or elsewhere
+            got = "missing" if weight is None else f"a {type(weight).__name__}"
+        elif weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+            got = str(weight.dtype)
+        else:
+            continue
+        raise ValueError(f"{name}.{projection} is {got}, but anymoe needs unquantized bf16, fp16 or fp32 experts")

@@ -1,0 +1,104 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import anymoe
+
+TOKENS = torch.arange(3, 19).view(2, 8)
+EXPERT = "model.layers.0.mlp.experts.1.down_proj.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    tiny("qwen3_moe").save_pretrained(tmp_path)
+    return tmp_path
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_weights(folder, changes):
+    """None removes a tensor."""
+    path = folder / "model.safetensors"
+    tensors = load_file(path) | changes
+    save_file({key: value.clone() for key, value in tensors.items() if value is not None}, path, {"format": "pt"})
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_loads_what_was_saved(tiny, calls, tmp_path, family):
+    saved = tiny(family)
+    saved.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert_close(anymoe.load(tmp_path)(TOKENS).logits, saved(TOKENS).logits, rtol=1e-4, atol=2e-5)
+    assert len(calls) == 1
+
+
+def test_arguments_reach_from_pretrained(folder):
+    model = anymoe.load(folder.parent, subfolder=folder.name, dtype=torch.bfloat16, num_experts_per_tok=3)
+    assert (model.dtype, model.config.num_experts_per_tok) == (torch.bfloat16, 3)
+
+
+def test_keeps_the_head_that_was_saved(tiny_config, tmp_path):
+    transformers.MixtralForSequenceClassification(tiny_config("mixtral")).save_pretrained(tmp_path)
+    assert type(anymoe.load(tmp_path)) is transformers.MixtralForSequenceClassification
+
+
+def test_a_config_that_names_no_class_loads_as_a_language_model(folder):
+    edit_config(folder, architectures=None)
+    assert type(anymoe.load(folder)) is transformers.Qwen3MoeForCausalLM
+
+
+def test_a_dense_model_is_refused_before_its_weights_are_read(tiny_config, tmp_path):
+    tiny_config("llama").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="no experts"):
+        anymoe.load(tmp_path)
+
+
+@pytest.mark.parametrize("method", ["compressed-tensors", "modelopt", "fp8", "mxfp4"])
+def test_a_quantized_checkpoint_is_refused(folder, method):
+    edit_config(folder, quantization_config={"quant_method": method})
+    with pytest.raises(ValueError, match=f"quantized with {method}"):
+        anymoe.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model.layers.0.mlp.gate.weight": None}, r"lacks weights: model\.layers\.0\.mlp\.gate\.weight"),
+        ({EXPERT: None}, r"experts\.down_proj is \[3, 32, 16\] and must be \[4, 32, 16\]"),
+        ({EXPERT: torch.zeros(32, 8)}, "do not fit together"),
+        ({"model.layers.0.self_attn.q_proj.weight_scale_inv": torch.ones(1, 1)}, "quantized weights.*scale_inv"),
+    ],
+)
+def test_nothing_is_left_random_or_unscaled(folder, changes, message):
+    edit_weights(folder, changes)
+    with pytest.raises(ValueError, match=message):
+        anymoe.load(folder)
+
+
+def test_a_cut_file_is_an_error(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(OSError, match="damaged or incomplete"):
+        anymoe.load(folder)
+
+
+def test_pickled_weights_load_only_when_asked_for(folder):
+    tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    torch.save(tensors, folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(OSError, match=r"model\.safetensors"):
+        anymoe.load(folder)
+    assert_close(anymoe.load(folder, use_safetensors=False).lm_head.weight, tensors["lm_head.weight"])
+
+
+def test_the_checkpoints_own_code_is_not_run(folder):
+    (folder / "custom.py").write_text("raise SystemExit('the custom code ran')")
+    edit_config(folder, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        anymoe.load(folder)
