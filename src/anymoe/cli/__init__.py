@@ -2,9 +2,14 @@
 
 import typer
 
+from anymoe.cli.generate import generate
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
 def main() -> None:
     """Mixture-of-Experts kernels and layers for PyTorch."""
+
+
+app.command()(generate)
