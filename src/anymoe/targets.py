@@ -18,6 +18,11 @@ class Target:
     fp8: str | None = None  # the e4m3 dialect that its matrix units multiply
 
     @property
+    def microscaling(self) -> bool:
+        """Whether its matrix units multiply block-scaled FP4 and FP8."""
+        return self.name in ("sm_100", "sm_103", "sm_120", "gfx950")
+
+    @property
     def backend(self) -> str:
         """Triton's name for the vendor's back end."""
         return "cuda" if self.name.startswith("sm_") else "hip"

@@ -2,6 +2,8 @@
 
 import typer
 
+from anymoe.cli.bench import bench
+from anymoe.cli.check import check
 from anymoe.cli.generate import generate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -13,3 +15,5 @@ def main() -> None:
 
 
 app.command()(generate)
+app.command()(bench)
+app.command()(check)
