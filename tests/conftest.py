@@ -1,5 +1,6 @@
 """Tests that take the `device` fixture run on the GPU, on the PyTorch path or, with TRITON_INTERPRET=1, interpreted."""
 
+import importlib
 import os
 
 import pytest
@@ -9,6 +10,13 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 GPU = torch.cuda.is_available() and not INTERPRETED
 
 
+def pytest_configure(config):
+    if INTERPRETED:
+        importlib.import_module("interpreter_shims")
+        config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning")  # numpy's, about inf and NaN
+        config.addinivalue_line("filterwarnings", "ignore:Conversion of an array:DeprecationWarning")
+
+
 def pytest_collection_modifyitems(config, items):
     if INTERPRETED:
         config.hook.pytest_deselected(items=[item for item in items if "device" not in item.fixturenames])
@@ -16,11 +24,18 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("kernels") and not (GPU or INTERPRETED):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU or TRITON_INTERPRET=1"))
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def device():
     return torch.device("cuda" if GPU else "cpu")
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=["bf16", "fp16", "fp32"])
+def dtype(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """The activations that the kernels fuse."""
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -35,8 +34,6 @@ class Activation:
             raise ValueError(f"alpha is {self.alpha}, but must be 1 for {self.function!r}: only 'silu' has a slope")
         if self.up_offset != 0 and not self.gated:
             raise ValueError(f"up_offset is {self.up_offset}, but must be 0 when there is no gate")
-        # Operators take the activation as one string: torch.compile would turn its numbers into symbols.
-        self.__dict__["_text"] = f"{self.function} {int(self.gated)} {self.limit or 0} {self.alpha} {self.up_offset}"
 
 
 NAMED = {
@@ -73,20 +70,3 @@ class Epilogue(NamedTuple):
 
 
 IDENTITY = Epilogue()
-
-
-def encode(activation: Activation | None, interleaved: bool = False) -> str:
-    """The form in which an operator takes an activation; empty for none."""
-    return "" if activation is None else activation.__dict__["_text"] + (" 1" if interleaved else " 0")
-
-
-@functools.cache
-def decode(text: str) -> Epilogue:
-    """What `encode` wrote."""
-    if not text:
-        return IDENTITY
-    function, has_gate, limit, alpha, up_offset, alternates = text.split()
-    gated = has_gate == "1"
-    interleaved = gated and alternates == "1"
-    paired = gated and not interleaved
-    return Epilogue(function, gated, interleaved, paired, float(limit), float(alpha), float(up_offset))

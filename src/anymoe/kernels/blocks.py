@@ -38,7 +38,9 @@ def aligned(*tensors: torch.Tensor | None) -> bool:
     return all(
         tensor.data_ptr() % 16 == 0
         and 1 in tensor.stride()
-        and all((size if step == 1 else step) % 16 == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        and all(
+            (size if step == 1 else step) % 16 == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         for tensor in tensors
         if tensor is not None
     )
@@ -85,6 +87,17 @@ def load_rows(matrix, start, count, row, col, width, ROWS: tl.constexpr, COLS: t
     else:
         pointers, inside = _pointers(matrix, start, count, row, col, width, ROWS, COLS)
         block = tl.load(pointers, inside, other=0.0)
+    return block
+
+
+@triton.jit
+def load_rows_transposed(matrix, start, count, row, col, width, ROWS: tl.constexpr, COLS: tl.constexpr):
+    """`load_rows(...).T`. Pointers swap their strides instead, as a transposed load would go through registers."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        block = load_ragged(matrix, start, count, [row, col]).T
+    else:
+        swapped = (matrix[0] + at(start, matrix[1]), matrix[2], matrix[1])
+        block = load_rows(swapped, 0, width, col, row, count, COLS, ROWS)
     return block
 
 

@@ -5,7 +5,19 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anymoe.kernels.blocks import aligned, at, describable, dot, halves, load_rows, ragged, store_rows, strided, swizzle
+from anymoe.kernels.blocks import (
+    aligned,
+    at,
+    describable,
+    dot,
+    halves,
+    load_rows,
+    load_rows_transposed,
+    ragged,
+    store_rows,
+    strided,
+    swizzle,
+)
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.tiles import gemm_tile
 
@@ -24,7 +36,7 @@ def ragged_reduction_kernel(
 ):
     """`c[g] = a[rows of g].T @ b[rows of g]` for a [R,M] and b [R,N].
 
-    One program sums a tile over all of its group's rows, so the result needs no atomics and an empty group stores zeros.
+    One program sums a tile over all of its group's rows, so there are no atomics and an empty group stores zeros.
     """
     row_tiles, col_tiles = tl.cdiv(M, ROWS), tl.cdiv(N, COLS)
     per_group = row_tiles * col_tiles
@@ -37,9 +49,9 @@ def ragged_reduction_kernel(
 
         total = tl.zeros((ROWS, COLS), tl.float32)
         for k in range(0, count, DEPTH):
-            left = load_rows(a, start, count, k, row, M, DEPTH, ROWS)
+            left = load_rows_transposed(a, start, count, k, row, M, DEPTH, ROWS)
             right = load_rows(b, start, count, k, col, N, DEPTH, COLS)
-            total = dot(left.T, right, total, PRECISION)
+            total = dot(left, right, total, PRECISION)
 
         low, high = halves(total)
         _store(c, group, row, col, M, N, low)

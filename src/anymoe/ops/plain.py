@@ -100,14 +100,16 @@ def zero_tail(c: Tensor, offsets: Tensor) -> Tensor:
 
 def _gate_and_up(pre: Tensor, epilogue: Epilogue) -> tuple[Tensor, Tensor]:
     half = pre.shape[1] // 2
-    return (pre[:, 0::2], pre[:, 1::2]) if epilogue.interleaved else (pre[:, :half], pre[:, half:])
+    gate, up = pre.unflatten(1, (half, 2)).unbind(2) if epilogue.interleaved else pre.split([half, half], 1)
+    return gate, up
 
 
 def _gate_term(x: Tensor, epilogue: Epilogue) -> Tensor:
-    x = x.clamp(max=epilogue.limit or torch.inf)
+    if epilogue.limit:
+        x = x.clamp(max=epilogue.limit)
     match epilogue.function:
         case "silu":
-            return x * torch.sigmoid(epilogue.alpha * x)
+            return F.silu(x) if epilogue.alpha == 1 else x * torch.sigmoid(epilogue.alpha * x)
         case "gelu" | "gelu_tanh":
             return F.gelu(x, approximate="none" if epilogue.function == "gelu" else "tanh")
         case "relu":
@@ -132,8 +134,16 @@ def _gate_backward(grad: Tensor, x: Tensor, epilogue: Epilogue) -> Tensor:
 
 
 def _up_term(x: Tensor, epilogue: Epilogue) -> Tensor:
-    limit = epilogue.limit or torch.inf
-    return x.clamp(-limit, limit) + epilogue.up_offset
+    if epilogue.limit:
+        x = x.clamp(-epilogue.limit, epilogue.limit)
+    return x + epilogue.up_offset if epilogue.up_offset else x
+
+
+def activate(pre: Tensor, epilogue: Epilogue) -> Tensor:
+    if not epilogue.gated:
+        return _gate_term(pre, epilogue)
+    gate, up = _gate_and_up(pre, epilogue)
+    return _gate_term(gate, epilogue) * _up_term(up, epilogue)
 
 
 def ragged_rows_activated(
@@ -142,10 +152,7 @@ def ragged_rows_activated(
     c = ragged_rows(a, b, offsets, bias)
     if pre is not None:
         pre.copy_(c)
-    if not epilogue.gated:
-        return _gate_term(c.float(), epilogue).to(a.dtype)
-    gate, up = _gate_and_up(c.float(), epilogue)
-    return (_gate_term(gate, epilogue) * _up_term(up, epilogue)).to(a.dtype)
+    return activate(c.float(), epilogue).to(a.dtype)
 
 
 def activation_backward(

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from anymoe.activation import decode
 from anymoe.ops import plain
 from anymoe.ops.backend import backend
+from anymoe.ops.encoding import decode
 from anymoe.ops.grouped_mm import empty_weight_gradient, weight_gradient
 
 

@@ -58,9 +58,12 @@ def route(
         raise ValueError(f"top_groups is {top_groups}, but must be from 1 to groups, which is {groups}")
     if groups > 1 and groups == experts and group_score == "top2":
         raise ValueError("group_score is 'top2', but must be 'max' for groups of one expert")
-    if not 1 <= top_k <= (eligible := experts // groups * top_groups):
+    eligible = experts // groups * top_groups
+    if not 1 <= top_k <= eligible:
         raise ValueError(f"top_k is {top_k}, but must be from 1 to the {eligible} experts that a token may choose")
-    return _route(logits, bias, top_k, score == "sigmoid", renormalize, groups, top_groups, group_score == "top2", scale)
+    sigmoid, top2 = score == "sigmoid", group_score == "top2"
+    weights, ids = _route(logits, bias, top_k, sigmoid, renormalize, groups, top_groups, top2, scale)
+    return ids, weights
 
 
 @torch.library.custom_op("anymoe::route", mutates_args=())
@@ -76,21 +79,22 @@ def _route(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     with backend(logits) as run:
-        return run.route(logits, bias, top_k, sigmoid, renormalize, groups, top_groups, top2, scale)
+        ids, weights = run.route(logits, bias, top_k, sigmoid, renormalize, groups, top_groups, top2, scale)
+    return weights, ids  # `opcheck` needs a floating-point result first
 
 
 @_route.register_fake
 def _(logits: Tensor, bias: Tensor | None, top_k: int, *_: Any) -> tuple[Tensor, Tensor]:
     shape = (logits.shape[0], top_k)
-    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
+    return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int64)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     logits, _, _, ctx.sigmoid, ctx.renormalize, *_, ctx.scale = inputs
-    ctx.save_for_backward(logits, output[0])
+    ctx.save_for_backward(logits, output[1])
 
 
-def _backward(ctx: Any, _: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     logits, ids = ctx.saved_tensors
     scores = logits.float().sigmoid() if ctx.sigmoid else logits.float().softmax(1)
     chosen, grad = scores.gather(1, ids), grad * ctx.scale

@@ -1,0 +1,1 @@
+"""Timing `anymoe.experts` beside other implementations, on the machine at hand."""

@@ -1,0 +1,67 @@
+"""Small calls of the public functions, as `functools.partial` values."""
+
+import functools
+
+import torch
+
+import anymoe
+from anymoe.ops.table import OPERATORS
+from anymoe.shapes import Shape
+
+
+def replace(call, **changes):
+    """The call with some arguments changed, by name."""
+    names = call.func.__code__.co_varnames[: len(call.args)]
+    args = [changes.pop(name, value) for name, value in zip(names, call.args, strict=True)]
+    return functools.partial(call.func, *args, **{**call.keywords, **changes})
+
+
+def map_tensors(call, change):
+    def each(value):
+        return change(value) if torch.is_tensor(value) else value
+
+    return functools.partial(call.func, *map(each, call.args), **{k: each(v) for k, v in call.keywords.items()})
+
+
+def moved(call, device):
+    """Calls are built on the CPU, so that every device is tested on the same values."""
+    return map_tensors(call, lambda tensor: tensor.detach().to(device).requires_grad_(tensor.requires_grad))
+
+
+def experts_call(device, dtype=torch.bfloat16, *, tokens=16, trains=True, ids=None, **shape):
+    shape = {"hidden": 64, "intermediate": 64, "experts": 4, "top_k": 2, **shape}
+    if ids is not None:
+        ids = torch.as_tensor(ids)
+        tokens, shape["top_k"] = ids.shape
+    call = OPERATORS["experts" if trains else "experts_prefill"].build(Shape(**shape), tokens, dtype, "cpu")
+    return moved(call if ids is None else replace(call, ids=ids), device)
+
+
+def grouped_mm_call(device, sizes, dtype=torch.bfloat16, *, rows=None, depth=64, cols=64):
+    a = torch.randn(sum(sizes) if rows is None else rows, depth, dtype=dtype, requires_grad=True)
+    b = torch.randn(len(sizes), depth, cols, dtype=dtype, requires_grad=True)
+    return moved(functools.partial(anymoe.grouped_mm, a, b, torch.tensor(sizes).cumsum(0).int()), device)
+
+
+def laid_out(tensor, layout):
+    """The same values in other memory. The gaps hold NaN, or a bad id."""
+    if layout == "contiguous":
+        return tensor
+    if layout == "reversed":
+        copy = tensor.detach().permute(*reversed(range(tensor.dim()))).contiguous()
+        return copy.permute(*reversed(range(tensor.dim()))).requires_grad_(tensor.requires_grad)
+    if layout == "transposed":
+        copy = tensor.detach().transpose(-1, max(0, tensor.dim() - 2)).contiguous()
+        return copy.transpose(-1, max(0, tensor.dim() - 2)).requires_grad_(tensor.requires_grad)
+    start, step, extra = {"padded": (0, 1, 16), "shifted": (1, 1, 16), "stepped": (0, 2, 0)}[layout]
+    width = tensor.shape[-1]
+    room = tensor.new_full((*tensor.shape[:-1], width * step + extra), torch.nan if tensor.is_floating_point() else 99)
+    return room[..., start : start + width * step : step].copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+LAYOUTS = ["contiguous", "reversed", "transposed", "padded", "shifted", "stepped"]
+
+
+def with_layouts(call, choose):
+    """The call with each tensor in the layout that `choose()` names."""
+    return map_tensors(call, lambda tensor: laid_out(tensor, choose()))

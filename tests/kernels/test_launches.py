@@ -1,0 +1,58 @@
+"""Where kernels launch, and how often they compile."""
+
+import contextlib
+import types
+
+import pytest
+import torch
+
+from anymoe.ops.backend import backend
+from calls import experts_call
+from reference import assert_matches_reference, results
+
+triton = pytest.importorskip("triton")
+
+
+def test_the_tensors_device_is_current_during_a_launch(monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def device_index(index):
+        current.append(index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.accelerator, "device_index", device_index)
+    with backend(types.SimpleNamespace(is_cpu=False, device=torch.device("cuda", 1))):
+        assert current == [0, 1]
+    assert current == [0]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("trains", [True, False])
+def test_tensors_on_a_second_gpu(trains):
+    assert_matches_reference(experts_call("cuda:1", trains=trains))
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.kernels
+def test_the_kernels_run_and_not_the_pytorch_path(device):
+    with backend(torch.empty(1, device=device)) as run:
+        assert run.__name__ == "anymoe.kernels"
+
+
+@pytest.mark.gpu
+def test_token_counts_add_few_compiles(device, monkeypatch):
+    def run(tokens):
+        for trains in (True, False):
+            results(
+                experts_call(device, tokens=tokens, hidden=256, intermediate=128, experts=32, top_k=8, trains=trains)
+            )
+
+    compiled = []
+    for tokens in (1, 64, 100, 300):  # one of each: few rows, more of them, short tiles, full tiles
+        run(tokens)
+    monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
+    for tokens in range(1, 301):
+        run(tokens)
+    assert compiled == []

@@ -1,0 +1,120 @@
+"""What every operator in the table must do."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from anymoe.ops.table import OPERATORS
+from anymoe.shapes import PRESETS
+from calls import LAYOUTS, moved, with_layouts
+from reference import assert_matches_reference, assert_same_bits, poisoned, results
+
+
+@pytest.fixture(params=OPERATORS)
+def build(request, device):
+    def make(model="qwen3-30b", tokens=24, dtype=torch.bfloat16, **sizes):
+        sizes = {"hidden": 96, "intermediate": 48, "experts": 4, "top_k": min(2, PRESETS[model].top_k), **sizes}
+        shape = dataclasses.replace(PRESETS[model], **sizes)
+        return moved(OPERATORS[request.param].build(shape, tokens, dtype, "cpu"), device)
+
+    return make
+
+
+def test_value_and_gradients(build, dtype):
+    assert_matches_reference(build(dtype=dtype))
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-20b", "llama4-maverick", "deepseek-v3"])
+def test_models_layouts(build, model):
+    assert_matches_reference(build(model, tokens=48, experts=16 if model == "deepseek-v3" else 4))
+
+
+def test_odd_widths(build):
+    assert_matches_reference(build(tokens=19, hidden=37, intermediate=21, experts=3))
+
+
+def test_no_tokens(build):
+    assert_matches_reference(build("gpt-oss-20b", tokens=0))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_any_strides(build, layout):
+    assert_matches_reference(with_layouts(build("gpt-oss-20b", experts=2), lambda: layout))
+
+
+def test_same_bits_every_run(build, device):
+    call = build("gpt-oss-20b", tokens=4096 if device.type == "cuda" else 24)
+    with poisoned():
+        first = results(call)
+    assert_same_bits(first, results(call))
+
+
+@pytest.mark.parametrize("model", ["qwen3-30b", "gpt-oss-20b"])
+def test_opcheck(build, model):
+    """Every custom operator that the call reaches, backward included."""
+    seen = {}
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "anymoe":
+                seen.setdefault(op, args)
+            return op(*args, **kwargs or {})
+
+    with Record():
+        results(build(model, tokens=4, hidden=32, intermediate=32, experts=2))
+    assert seen
+    for op, args in seen.items():
+        is_gradient = op.name().endswith(("backward", "gradient"))
+        args = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
+        torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.detach, args) if is_gradient else args)
+
+
+def test_one_compiled_graph_for_all_token_counts(build):
+    torch.compiler.reset()
+    function = build().func
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for place, tokens in enumerate((7, 16, 33)):
+        call = build("gpt-oss-20b", tokens, experts=5, hidden=96, intermediate=80)
+        with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
+            assert_matches_reference(call, compiled)
+
+
+def test_activation_checkpointing(build):
+    call = build()
+    assert_same_bits(results(call), results(call, lambda *a, **k: checkpoint(call.func, *a, use_reentrant=False, **k)))
+
+
+@pytest.mark.gpu
+def test_cuda_graph_on_a_side_stream_follows_new_inputs(build):
+    """A host sync would fail the capture, and a launch on another stream would be missing from it."""
+    call, later = build("gpt-oss-20b"), build("gpt-oss-20b")
+    upstream = torch.randn_like(results(call)["output 1" if "route" in call.func.__name__ else "output 0"])
+
+    def tensors(call):
+        return [value for value in (*call.args, *call.keywords.values()) if torch.is_tensor(value)]
+
+    def step(call):
+        output = call()
+        output = output[-1] if isinstance(output, tuple) else output
+        leaves = [tensor for tensor in tensors(call) if tensor.requires_grad]
+        return [output, *(torch.autograd.grad(output, leaves, upstream) if leaves else ())]
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step(call)
+    for old, new in zip(tensors(call), tensors(later), strict=True):
+        old.detach().copy_(new.detach())
+    graph.replay()
+    assert_same_bits(dict(enumerate(captured)), dict(enumerate(step(later))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["qwen3-30b", "llama4-maverick"])
+def test_inductor(build, model):
+    torch.compiler.reset()
+    call = build(model)
+    assert_matches_reference(call, torch.compile(call.func, fullgraph=True))

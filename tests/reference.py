@@ -1,0 +1,153 @@
+"""Each public function as a loop that shares no code with the package, and the comparison against it."""
+
+import contextlib
+import functools
+import warnings
+
+import torch
+import torch.nn.functional as F
+
+import anymoe
+
+FUNCTIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+}
+GATED = {
+    "swiglu": anymoe.Activation("silu"),
+    "geglu": anymoe.Activation("gelu"),
+    "geglu_tanh": anymoe.Activation("gelu_tanh"),
+    "reglu": anymoe.Activation("relu"),
+    "gpt_oss": anymoe.Activation("silu", limit=7, alpha=1.702, up_offset=1),
+}
+
+
+def activate(pre, activation, interleaved):
+    if callable(activation):
+        return activation(pre)
+    if activation in FUNCTIONS:
+        return FUNCTIONS[activation](pre)
+    form = GATED.get(activation, activation)
+    limit = form.limit or torch.inf
+    if not form.gated:
+        return FUNCTIONS[form.function](form.alpha * pre.clamp(max=limit)) / form.alpha
+    gate, up = (pre[:, ::2], pre[:, 1::2]) if interleaved else pre.tensor_split(2, 1)
+    gate = FUNCTIONS[form.function](form.alpha * gate.clamp(max=limit)) / form.alpha
+    return gate * (up.clamp(-limit, limit) + form.up_offset)
+
+
+def experts(
+    x, ids, weights, gate_up, down, *, activation="swiglu", gate_up_bias=None, down_bias=None, interleaved=False,
+    weight_input=False,
+):  # fmt: skip
+    y = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
+    biases = [[None] * len(down) if bias is None else bias.unbind() for bias in (gate_up_bias, down_bias)]
+    for expert, (first, second, first_bias, second_bias) in enumerate(zip(gate_up, down, *biases, strict=True)):
+        token, choice = (ids.long() == expert).nonzero(as_tuple=True)
+        weight = weights[token, choice, None]
+        rows = (x[token] * weight).to(x.dtype) if weight_input else x[token]
+        rows = F.linear(activate(F.linear(rows, first, first_bias), activation, interleaved), second, second_bias)
+        y = y.index_add(0, token, (rows if weight_input else rows * weight).to(y.dtype))
+    return y.to(x.dtype)
+
+
+def grouped_mm(a, b, offs):
+    *groups, tail = a.tensor_split(offs.tolist())
+    return torch.cat([*map(torch.mm, groups, b), a.new_zeros(len(tail), b.shape[2])])
+
+
+def route(
+    logits, top_k, *, score="softmax", renormalize=False, bias=None, groups=1, top_groups=None, group_score="top2",
+    scale=1.0,
+):  # fmt: skip
+    def scores(x):
+        return x.softmax(1) if score == "softmax" else x.sigmoid()
+
+    size, chosen = logits.shape[1] // groups, []
+    for key in (scores(logits.double()) + (0 if bias is None else bias)).tolist():
+        best = 2 if group_score == "top2" else 1
+        merit = [sum(sorted(key[group * size : (group + 1) * size])[-best:]) for group in range(groups)]
+        kept = sorted(range(groups), key=lambda group: -merit[group])[:top_groups]
+        chosen.append(sorted((e for e in range(len(key)) if e // size in kept), key=lambda e: -key[e])[:top_k])
+    ids = torch.tensor(chosen, dtype=torch.int64, device=logits.device).view(-1, top_k)
+    weights = scores(logits.to(torch.promote_types(logits.dtype, torch.float32))).gather(1, ids)
+    return ids, scale * (weights / weights.sum(1, keepdim=True) if renormalize else weights)
+
+
+REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
+
+
+@contextlib.contextmanager
+def poisoned():
+    """Fresh tensors hold NaN, or the largest integer. Left alone they are often zero, which hides unwritten rows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Deterministic behavior")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def upstream(output):
+    """A gradient for `output`: always the same values, and ones that every dtype holds exactly."""
+    return torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).mul(32).round().div(32).to(output)
+
+
+def results(call, function=None, cast=lambda tensor: tensor):
+    """The outputs of a `functools.partial`, then the gradients of its arguments, by name."""
+
+    def prepare(value):
+        return cast(value.detach()).requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+
+    args, keywords = list(map(prepare, call.args)), {name: prepare(value) for name, value in call.keywords.items()}
+    outputs = (function or call.func)(*args, **keywords)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    found = {f"output {place}": output.detach() for place, output in enumerate(outputs)}
+    named = {**dict(enumerate(args)), **keywords}
+    leaves = {f"gradient of {name}": value for name, value in named.items() if getattr(value, "requires_grad", False)}
+    if leaves:
+        grads = torch.autograd.grad(outputs[-1], list(leaves.values()), upstream(outputs[-1]))
+        found.update(zip(leaves, grads, strict=True))
+    return found
+
+
+def assert_rows_close(got, exact, rough, name="result", dtype=None):
+    """Each row is within twice the error of `rough`, which is PyTorch's own result in the same dtype.
+
+    One score for the whole tensor would hide a wrong row. Rows that are exactly zero must be exactly zero.
+    `dtype` is the one that the work was done in, if that is not the result's.
+    """
+    assert (got.shape, got.dtype) == (rough.shape, rough.dtype), name
+    if not got.is_floating_point() or got.numel() == 0:
+        assert torch.equal(got, exact.to(got.dtype)), name
+        return
+    size = exact.norm(dim=-1)
+    scale = size + size.square().mean().sqrt() / 4 + 1e-300  # a small row may be what is left of large terms
+    errors, usual = ((tensor.double() - exact).norm(dim=-1) / scale for tensor in (got, rough))
+    bound = 2 * usual.max() + max(torch.finfo(dtype or got.dtype).eps, 1e-5)
+    worst = [int(index) for index in torch.unravel_index(errors.nan_to_num(torch.inf).argmax(), errors.shape)]
+    assert errors.max() <= bound, f"{name}: row {worst} is off by {errors.max():.3g}, over {bound:.3g}"
+    assert not got[(size == 0) & (rough.norm(dim=-1) == 0)].any(), f"{name}: a row should be exactly zero"
+
+
+def assert_matches_reference(call, function=None):
+    """Compare the value and every gradient of a call with the fp64 loop, and return them."""
+    reference = REFERENCES[call.func]
+    with poisoned():
+        got = results(call, function)
+    exact = results(call, reference, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
+    rough = results(call, reference)
+    assert got.keys() == exact.keys()
+    for name in got:
+        assert_rows_close(got[name], exact[name], rough[name], name, call.args[0].dtype if "grad" in name else None)
+    return got
+
+
+def assert_same_bits(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert torch.equal(first[name], second[name]), name
