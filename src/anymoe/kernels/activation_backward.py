@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from anymoe.activation import Epilogue
-from anymoe.kernels.blocks import at, span
+from anymoe.kernels.blocks import at, cdiv, span
 from anymoe.kernels.epilogue import gate_and_up, gate_term, up_term
 
 _ROWS, _COLS = 4, 256
@@ -69,7 +69,7 @@ def activation_backward(
     """The gradients of `pre` and, in fp32, of `weights`, and the weighted activation, which overwrites `grad`."""
     R, width = grad.shape
     grad_pre, grad_weights = pre.new_empty(pre.shape), pre.new_empty(weights.shape, dtype=torch.float32)
-    activation_backward_kernel[(triton.cdiv(R, _ROWS),)](
+    activation_backward_kernel[(cdiv(R, _ROWS),)](
         grad, pre.contiguous(), weights.contiguous(), order, offsets, grad_pre, grad_weights,
         R, len(offsets) - 1, width, epilogue, _ROWS, _COLS,
     )  # fmt: skip

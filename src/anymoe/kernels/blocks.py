@@ -16,6 +16,11 @@ from anymoe.targets import Target
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
+def cdiv(size: int, block: int) -> int:
+    """On the host. `triton.cdiv` takes microseconds, which add up over a step's launches."""
+    return -(-size // block)
+
+
 def strided(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     """A tensor as a kernel takes it on the pointer path."""
     return None if tensor is None else (tensor, *tensor.stride())

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anymoe.kernels.blocks import at, span
+from anymoe.kernels.blocks import at, cdiv, span
 
 _TOKENS, _COLS = 2, 512
 
@@ -41,7 +41,7 @@ def _launch(
     (T, top_k), H = index.shape, rows.shape[1]
     y = rows.new_empty(T, H)
     weights = None if weights is None else weights.contiguous()
-    grid = (triton.cdiv(T, _TOKENS) * triton.cdiv(H, _COLS),)
+    grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
     combine_kernel[grid](rows, index, weights, y, T, bound, H, top_k, is_sorted, _TOKENS, _COLS)
     return y
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.kernels.blocks import at, dot, span, strided
+from anymoe.kernels.blocks import at, cdiv, dot, span, strided
 from anymoe.kernels.combine import combine_unsorted
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.epilogue import activate, add_bias, tile_columns
@@ -63,7 +63,7 @@ def _project(
     c = a.new_empty(slots, N // (1 + epilogue.gated))
     target = current_target()
     tile = few_rows_tile(target, a.dtype, b.stride(1) == 1)
-    few_rows_kernel[(triton.cdiv(N, tile.cols), min(slots, E))](
+    few_rows_kernel[(cdiv(N, tile.cols), min(slots, E))](
         strided(a), strided(b), strided(bias), c, ids, slots, E, K, N,
         slots // len(a), 128 if slots <= 128 else _MOST_SLOTS, *tile.block, epilogue, dot_precision(target, a.dtype),
         num_warps=tile.warps, num_stages=tile.stages,

@@ -6,7 +6,19 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.kernels.blocks import aligned, at, describable, dot, halves, load_rows, ragged, store_rows, strided, swizzle
+from anymoe.kernels.blocks import (
+    aligned,
+    at,
+    cdiv,
+    describable,
+    dot,
+    halves,
+    load_rows,
+    ragged,
+    store_rows,
+    strided,
+    swizzle,
+)
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.epilogue import activate, add_bias, gate_term, tile_columns
 from anymoe.kernels.schedule import schedule
@@ -120,7 +132,7 @@ def _launch(
         block = [1, tile.cols, tile.depth] if k_contiguous else [1, tile.depth, tile.cols]
 
     table, total = schedule(offsets, M, tile.rows)
-    most_tiles = len(table) * triton.cdiv(N, tile.cols)
+    most_tiles = len(table) * cdiv(N, tile.cols)
     programs = min(most_tiles, target.processors * 8 // tile.warps) if descriptors else most_tiles
     ragged_rows_kernel[(programs,)](
         ragged(a, [tile.rows, tile.depth], descriptors),

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anymoe.kernels.blocks import at, span, strided
+from anymoe.kernels.blocks import at, cdiv, span, strided
 
 
 @triton.jit
@@ -92,7 +92,7 @@ def route(
     padded_groups, padded_size, choices = map(triton.next_power_of_2, (groups, size, top_k))
     lanes = padded_groups * padded_size
     block = max(1, min(32, 512 // lanes))
-    route_kernel[(triton.cdiv(T, block),)](
+    route_kernel[(cdiv(T, block),)](
         strided(logits), strided(bias), ids, weights, T, top_k, groups, top_groups, size, scale,
         sigmoid, renormalize, top2, block, padded_groups, padded_size, choices, num_warps=4 if lanes <= 2048 else 16,
     )  # fmt: skip

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anymoe.kernels.blocks import at, span, strided
+from anymoe.kernels.blocks import at, cdiv, span, strided
 
 _TOKENS, _COLS = 4, 512
 
@@ -25,6 +25,6 @@ def spread(x: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
     """[T,H] -> [T*k,H]. Rows past the last group are left unwritten."""
     (T, H), top_k = x.shape, inverse.shape[1]
     rows = x.new_empty(T * top_k, H)
-    grid = (triton.cdiv(T, _TOKENS) * triton.cdiv(H, _COLS),)
+    grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
     spread_kernel[grid](strided(x), inverse, rows, T, H, top_k, _TOKENS, _COLS)
     return rows

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import torch
-import triton
 
 from anymoe.targets import Target
 
@@ -65,7 +64,7 @@ def gemm_tile(target: Target, dtype: torch.dtype, rows: int, cols: int, wide_loa
         tile = Tile(64, 64, 16 if dtype == torch.float32 else 32, 4, tile.stages)
     if rows <= 64:  # bound by reading the weights, where more and smaller programs do better
         tile = tile._replace(rows=64, cols=min(tile.cols, 128))
-    tile = tile._replace(cols=min(tile.cols, max(32, triton.next_power_of_2(cols))))
+    tile = tile._replace(cols=min(tile.cols, max(32, 1 << (cols - 1).bit_length())))
     return tile if tile == full or tile.rows * tile.cols > 64 * 128 else tile._replace(warps=4)
 
 
