@@ -6,7 +6,7 @@ from torch import Tensor
 
 from anymoe.activation import Activation, find_activation
 from anymoe.ops import plain
-from anymoe.ops.encoding import decode, encode
+from anymoe.ops.encoding import as_epilogue
 
 
 def pytorch_experts(
@@ -34,7 +34,7 @@ def pytorch_experts(
     rows = x[order // ids.shape[1]]
     if weight_input:
         rows = (rows * weights.flatten()[order, None]).to(x.dtype)
-    epilogue = decode(encode(find_activation(activation), interleaved))
+    epilogue = as_epilogue(find_activation(activation), interleaved)
     rows = plain.activate(project(rows, gate_up, gate_up_bias), epilogue)
     rows = project(rows, down, down_bias)[inverse].unflatten(0, ids.shape)
     return (rows if weight_input else rows * weights[:, :, None]).sum(1).to(x.dtype)

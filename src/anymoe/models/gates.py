@@ -9,7 +9,6 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from transformers import activations
 from transformers.integrations.moe import _default_apply_gate
 
@@ -31,21 +30,16 @@ def _with_act_fn(module: Any, **options: Any) -> Activation | None:
     return Activation(function, **options) if function else None
 
 
-def _clamped(limit: float, alpha: float = 1.0, up_offset: float = 0.0) -> Activation:
-    """`torch.compile` may turn a module's numbers into symbols, and the kernels need constants."""
-    return Activation(limit=guard_scalar(limit), alpha=guard_scalar(alpha), up_offset=up_offset)
-
-
 # Classes with a gate of their own. By name, since most are absent from some release or other.
 _GATES: dict[str, Callable[[Any], Activation | None]] = {
     "BeamExperts": _with_act_fn,
-    "DeepseekV4Experts": lambda m: _with_act_fn(m, limit=guard_scalar(m.limit)),
-    "Glm5NextTextExperts": lambda m: _clamped(m.swiglu_limit),
-    "HYV4Experts": lambda m: _clamped(m.swiglu_limit),
-    "HYV4VLExperts": lambda m: _clamped(m.swiglu_limit),
-    "GptOssExperts": lambda m: _clamped(m.limit, m.alpha, up_offset=1.0),
-    "OpenAIPrivacyFilterExperts": lambda m: _clamped(m.limit, m.alpha, up_offset=1.0),
-    "MiniMaxM3VLExperts": lambda m: _clamped(m.swiglu_limit, m.swiglu_alpha, up_offset=1.0),
+    "DeepseekV4Experts": lambda m: _with_act_fn(m, limit=m.limit),
+    "Glm5NextTextExperts": lambda m: Activation(limit=m.swiglu_limit),
+    "HYV4Experts": lambda m: Activation(limit=m.swiglu_limit),
+    "HYV4VLExperts": lambda m: Activation(limit=m.swiglu_limit),
+    "GptOssExperts": lambda m: Activation(limit=m.limit, alpha=m.alpha, up_offset=1.0),
+    "OpenAIPrivacyFilterExperts": lambda m: Activation(limit=m.limit, alpha=m.alpha, up_offset=1.0),
+    "MiniMaxM3VLExperts": lambda m: Activation(limit=m.swiglu_limit, alpha=m.swiglu_alpha, up_offset=1.0),
 }
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anymoe.activation import Activation, find_activation
 from anymoe.nn._arguments import check_sizes, flatten_choices, flatten_tokens
+from anymoe.ops import plain
+from anymoe.ops.encoding import as_epilogue
 from anymoe.ops.experts import experts
 
 AnyActivation = str | Activation | Callable[[Tensor], Tensor]
@@ -88,21 +89,6 @@ class Experts(nn.Module):
         )
 
 
-def _activate(projected: Tensor, activation: Activation) -> Tensor:
-    """The activation's formula for autograd, with no pass over the data that it does not need."""
-    gate, up = projected.chunk(2, dim=-1) if activation.gated else (projected, None)
-    if limit := activation.limit:
-        gate, up = gate.clamp(max=limit), None if up is None else up.clamp(-limit, limit)
-    match activation.function:
-        case "silu":
-            gate = F.silu(gate) if activation.alpha == 1 else gate * torch.sigmoid(activation.alpha * gate)
-        case "gelu" | "gelu_tanh":
-            gate = F.gelu(gate, approximate="none" if activation.function == "gelu" else "tanh")
-        case "relu" | "relu2":
-            gate = gate.relu() if activation.function == "relu" else gate.relu().square()
-    return gate if up is None else gate * (up + activation.up_offset if activation.up_offset else up)
-
-
 class SharedExpert(nn.Module):
     """One expert that every token visits. It needs no sorting, so plain linear layers serve it best."""
 
@@ -129,5 +115,8 @@ class SharedExpert(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         projected = self.gate_up_proj(flatten_tokens(x, self.gate_up_proj.in_features))
-        activated = self.activation(projected) if callable(self.activation) else _activate(projected, self.activation)
+        if callable(self.activation):
+            activated = self.activation(projected)
+        else:
+            activated = plain.activate(projected, as_epilogue(self.activation))
         return self.down_proj(activated).reshape(x.shape)

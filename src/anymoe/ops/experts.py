@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anymoe.activation import Activation, find_activation
 from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor
-from anymoe.ops.encoding import encode
+from anymoe.ops.encoding import as_epilogue, encode
 from anymoe.ops.projections import Plan, forward_only, project_down, project_up, sort
 
 
@@ -93,7 +93,7 @@ def _experts(
     down_bias: Tensor | None,
     interleaved: bool,
 ) -> Tensor:
-    fused = encode(activation, interleaved) if isinstance(activation, Activation) else ""
+    fused = encode(as_epilogue(activation, interleaved)) if isinstance(activation, Activation) else ""
     operands = (x, weights, gate_up, down, gate_up_bias, down_bias)
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     if fused and not trains:

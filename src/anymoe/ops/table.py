@@ -69,8 +69,8 @@ def _experts(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, trai
     biases = {name: _normal((shape.experts, size), dtype, device) for name, size in sizes.items()}
     for tensor in (x, weights, gate_up, down, *biases.values()):
         tensor.requires_grad_(trains)
-    options = {"activation": shape.activation, "interleaved": shape.interleaved, "weight_input": shape.weight_input}
-    return functools.partial(experts, x, ids, weights, gate_up, down, **options, **biases)
+    options: dict[str, Any] = {name: getattr(shape, name) for name in ("activation", "interleaved", "weight_input")}
+    return functools.partial(experts, x, ids, weights, gate_up, down, **options | biases)
 
 
 def _decode(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
