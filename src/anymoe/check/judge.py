@@ -14,10 +14,8 @@ from anymoe.check.recording import Launch, Recording, Variant, refusals
 from anymoe.check.report import Finding, Kernel
 from anymoe.check.triton_internals import Compiled, Failure, compile_variant
 
-_HOST_READ = (
-    "The host reads a tensor's values here. The checker has none and answered as if they were all 1, so launches whose "
-    "sizes follow from them were not checked at their real sizes."
-)
+_HOST_READ = "The host reads a tensor's values here. The checker has none, and answered as if they were all 1."
+_GUESSED = Problem("Its sizes follow from values that the host reads, so it was not checked at its real sizes.")
 
 
 @dataclass
@@ -60,7 +58,8 @@ class Judge:
                 if launch.grid is None:
                     yield [Problem("It was not launched, so its indexing could not be checked.")]
                 else:
-                    yield analyse(ir, [parameter.value for parameter in launch.parameters], launch.grid)
+                    problems = analyse(ir, [parameter.value for parameter in launch.parameters], launch.grid)
+                    yield problems + [_GUESSED] * (launch in self.recording.guessed)
 
     def _kernel(self, variant: Variant) -> Kernel:
         result = self.results[variant]

@@ -26,6 +26,7 @@ class Variant:
     stages: dict[str, int] = field(default_factory=dict)  # its options and constants that count pipeline stages
     source: Any = None  # for the compiler
     options: dict[str, Any] = field(default_factory=dict)
+    key: object = None  # equal for variants that compile to the same thing
     refusal: str | None = None  # why Triton rejected the launch before it came to compile
 
 
@@ -43,6 +44,7 @@ class Recording:
     # An autotuned call gives a launch for each config, of which one has to fit. Any other call gives one.
     calls: dict[tuple[Launch, ...], None] = field(default_factory=dict)
     host_reads: dict[Place, None] = field(default_factory=dict)
+    guessed: set[Launch] = field(default_factory=set)  # launches that follow from a value that was invented for one
     origins: dict[str, str] = field(default_factory=dict)  # temporary source files, and the files they stand for
 
     def add(self, *launches: Launch) -> None:

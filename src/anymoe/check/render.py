@@ -13,7 +13,7 @@ from rich.text import Text
 from anymoe.check.report import Finding, Report
 
 _STYLES = {"error": "bold red", "unchecked": "bold magenta", "warning": "yellow"}  # worst first
-_LEGEND = "ok: compiles and fits, and its indexing is safe. Figures: the most shared memory, in KiB."
+_LEGEND = "ok: compiles, fits and does not overflow. K: KiB of shared memory, at most."
 
 
 def as_text(report: Report) -> str:
@@ -25,7 +25,7 @@ def as_text(report: Report) -> str:
 def show(report: Report, console: Console) -> None:
     console.print(Text(f"Triton {report.triton_version}", "bold"))
     if names := list(dict.fromkeys(kernel.name for kernel in report.kernels)):
-        columns = max(1, (console.width - max(map(len, names)) - 4) // 13)
+        columns = max(1, (console.width - max(map(len, names)) - 4) // 15)
         for first in range(0, len(report.targets), columns):
             console.print(_table(report, names, report.targets[first : first + columns]))
         console.print(Text(_LEGEND, "dim"))
@@ -53,7 +53,7 @@ def _cell(report: Report, name: str, target: str) -> Text:
     if not kernels or kernels[0].not_applicable:
         return Text("n/a" if kernels else "-", "dim")
     sizes = [kernel.shared_memory for kernel in kernels if kernel.shared_memory is not None]
-    size = f" {-(-max(sizes) // 1024)}" if sizes else ""
+    size = f" {-(-max(sizes) // 1024)}K" if any(sizes) else ""
     for severity, style in _STYLES.items():
         if kinds := {finding.kind for finding in findings if finding.severity == severity}:
             return Text(("unknown" if severity == "warning" and "unknown" in kinds else severity) + size, style)

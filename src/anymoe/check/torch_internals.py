@@ -16,7 +16,7 @@ from anymoe.check.recording import Recording
 from anymoe.targets import Target
 
 DEVICE = torch.device("meta")
-_MOST_READS = 100_000
+_MOST_READS = 10_000
 _OWN_CODE = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 aten = torch.ops.aten
 
@@ -54,6 +54,11 @@ def impersonate(target: Target) -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _always(answer))
+    move = torch.Tensor.to
+
+    def to(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return move(*map(_redirect, args), **{name: _redirect(value) for name, value in kwargs.items()})
+
     patches = [
         (torch.cuda, "device", _NoGuard),
         (torch.cuda, "_DeviceGuard", _NoGuard),
@@ -61,10 +66,15 @@ def impersonate(target: Target) -> None:
         (torch.version, "hip", (torch.version.hip or "7.0.0") if target.backend == "hip" else None),
         (torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta)),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.to(DEVICE)),
+        (torch.Tensor, "to", to),
         (torch.utils._triton, "has_triton", _always(True)),
     ]
     for owner, name, replacement in patches:
         setattr(owner, name, replacement)
+
+
+def _redirect(value: Any) -> Any:
+    return DEVICE if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
 
 def _always(answer: object) -> Callable[..., Any]:
@@ -79,14 +89,14 @@ class _NoGuard(contextlib.nullcontext[None]):
 class MetaAsGpu(TorchDispatchMode):
     """Runs custom ops' GPU bodies, which meta tensors would skip, and lets the host read tensors that hold nothing."""
 
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, guess: int) -> None:
         super().__init__()
-        self.recording, self.reads = recording, 0
+        self.recording, self.guess, self.reads = recording, guess, 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if (device := kwargs.get("device")) is not None and device.type == "cuda":
-            kwargs["device"] = DEVICE
+        if "device" in kwargs:
+            kwargs["device"] = _redirect(kwargs["device"])
         if _has_python_body(op) and not any(isinstance(arg, torch.Tensor) and arg.is_cpu for arg in args[:1]):
             with self:
                 return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args, **kwargs)
@@ -94,7 +104,7 @@ class MetaAsGpu(TorchDispatchMode):
             with self:
                 return op.decompose(*args, **kwargs)
         if args and isinstance(args[0], torch.Tensor) and args[0].is_meta:
-            invented = _invent(op, args, kwargs)
+            invented = _invent(op, args, kwargs, self.guess)
             if invented is not None:
                 self._note_read()
                 return invented
@@ -117,17 +127,21 @@ def _has_python_body(op: Any) -> bool:
     return op.namespace not in ("aten", "prims") and any(f"{name}/{key}" in torch.library._impls for key in keys)
 
 
-def _invent(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of an operation that needs a tensor's values, as if they were all 1. None for any other."""
+def _invent(op: Any, args: Any, kwargs: dict[str, Any], guess: int) -> Any:
+    """The result of an operation that needs a tensor's values, if they were all `guess`. None for any other."""
     tensor = args[0]
+
+    def element() -> torch.Tensor:
+        return torch.tensor(guess == 1 if tensor.dtype == torch.bool else guess, device="cpu").to(tensor.dtype)
+
     if op is aten._local_scalar_dense.default:
-        return torch.ones((), dtype=tensor.dtype).item()
+        return element().item()
     if op is aten._to_copy.default and kwargs.get("device", DEVICE) == torch.device("cpu"):
-        return torch.ones((), dtype=kwargs.get("dtype") or tensor.dtype).expand(tensor.shape)
+        return element().to(kwargs.get("dtype") or tensor.dtype).expand(tensor.shape)
     if op is aten.nonzero.default:
-        return tensor.new_empty((tensor.numel(), tensor.dim()), dtype=torch.int64)
+        return tensor.new_empty((tensor.numel() // guess, tensor.dim()), dtype=torch.int64)
     if op is aten.bincount.default:
         weights = args[1] if len(args) > 1 else None
-        bins = max(args[2] if len(args) > 2 else 0, 2)
+        bins = args[2] if len(args) > 2 and args[2] else guess + 1  # `minlength` is nearly always the number of bins
         return tensor.new_empty(bins, dtype=torch.int64 if weights is None else weights.dtype)
     return None

@@ -89,7 +89,8 @@ def _cause(error: BaseException) -> str:
         return f"A static assertion failed. {error.error_message}".strip() + excerpt
     if isinstance(error, CompilationError):
         return f"{error.error_message}{excerpt}"
-    return f"{type(error).__name__}: {str(error).strip()[:2000]}{excerpt}"
+    text = re.sub(r"ptxas \S+\.ptx, line \d+; ", "", str(error).partition("Repro command")[0])  # temporary files
+    return f"{type(error).__name__}: {text.strip()[:2000]}{excerpt}"
 
 
 def _registers(assembly: dict[str, Any]) -> tuple[int, int]:
@@ -116,9 +117,10 @@ def make_variant(source: Any, options: dict[str, Any], target: Target) -> Varian
     numbers |= {name: options[name] for name in ("num_warps", "num_stages") if name in options}
     stages = {name: value for name, value in numbers.items() if _STAGES.search(name)}
     config = ", ".join(f"{name}={value}" for name, value in numbers.items())
+    variant = Variant(function.__name__, _place(function), config, stages, source, options)
     with contextlib.suppress(Exception):  # the compiler will report it
-        source.hash()  # walks the kernel's source, here once instead of in every fork
-    return Variant(function.__name__, _place(function), config, stages, source, options)
+        variant.key = variant.name, variant.place, source.hash(), str(options)
+    return variant
 
 
 def inductor_variant(function: Any, meta: dict[str, Any], config: Any, debug: bool, target: Target) -> Variant:
@@ -261,6 +263,7 @@ class _Kernel:
 def intercept(recording: Recording) -> None:
     """Makes Triton record launches instead of making them. Its own binder still specialises the arguments."""
     run, pack, tune = JITFunction.run, JITFunction._pack_args, Autotuner.run
+    variants: dict[object, Variant] = {}  # so that a kernel which is defined anew for each call is compiled once
     candidates: list[list[Launch]] = []  # of each autotuner that is running
 
     def record(launch: Launch) -> None:
@@ -270,7 +273,8 @@ def intercept(recording: Recording) -> None:
             recording.add(launch)
 
     def compile_later(source: Any, target: Any = None, options: Any = None, **_: Any) -> _Kernel:
-        return _Kernel(make_variant(source, dict(options or {}), recording.target), recording, record)
+        variant = make_variant(source, dict(options or {}), recording.target)
+        return _Kernel(variants.setdefault(variant.key or variant, variant), recording, record)
 
     def pack_or_refuse(self: JITFunction, *args: Any) -> Any:
         try:

@@ -46,7 +46,14 @@ def serve(connection: Connection) -> None:
 def _check(subject: Subject, target: Target, timeout: float, connection: Connection) -> None:
     connection.send(("progress", target.name, 0))
     recorded = recording.Recording(target, timeout)
-    stopped = _record(subject, recorded)
+    intercept(recorded)
+    impersonate(target)
+    stopped = _record(subject, recorded, guess=1)
+    if recorded.host_reads:  # a launch that comes out the same under another guess does not depend on it
+        calls, recorded.calls = recorded.calls, {}
+        _record(subject, recorded, guess=1000)
+        recorded.guessed = {launch for call in calls if call not in recorded.calls for launch in call}
+        recorded.calls = calls
     if not stopped and not recorded.calls and not recording.refusals:
         cause = "No kernel was launched. The function must make its tensors on the device that it is given."
         stopped = "no-launch", cause
@@ -57,18 +64,16 @@ def _check(subject: Subject, target: Target, timeout: float, connection: Connect
     connection.send(("result", target.name, kernels, findings))
 
 
-def _record(subject: Subject, recorded: recording.Recording) -> tuple[str, str] | None:
+def _record(subject: Subject, recorded: recording.Recording, guess: int) -> tuple[str, str] | None:
     """Runs the code under check. If it does not finish, returns the kind of finding and its message."""
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         raise _OutOfTime
 
-    intercept(recorded)
-    impersonate(recorded.target)
     signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, recorded.timeout)
     try:
-        with MetaAsGpu(recorded):
+        with MetaAsGpu(recorded, guess):
             if subject.generated:
                 from anymoe.check.inductor import record_generated
 

@@ -18,6 +18,7 @@ Argument = Buffer | int | None  # None for what is neither a tensor nor an integ
 
 _MASK_OPERAND = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2, "tt.atomic_cas": 3}
 _ENDS = {"tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return"}
+_SORTS = re.compile(r'"?triton\.language\.standard\.(?:sort|topk|bitonic_merge)__([a-z])')  # and the operand's type
 _LIBRARY = re.compile(r"/triton/(language|tools)/")
 
 
@@ -101,6 +102,8 @@ class _Walker:
         if op.name in ("scf.for", "scf.while"):
             return (self.for_loop if op.name == "scf.for" else self.while_loop)(op, names, context)
         args, place = [names[name] for name in op.operands], self.place(op, context)
+        if op.name == "tt.call" and (sorting := _SORTS.match(op.symbol)):  # far too deep a network to follow
+            return [self.pick(args[0], op.types[0], context, place, signed=sorting[1] == "i")]
         if op.name == "tt.call":
             return self.region(self.module.functions[op.symbol], args, ChainMap(), replace(context, caller=place))
         if op.name == "scf.if":
@@ -185,6 +188,15 @@ class _Walker:
         loop.yields = self.region(op.regions[1], passed, names, loop.body)
         return loop.results
 
+    def pick(self, tensor: Value, kind: Type, context: Context, place: Place | None, signed: bool = True) -> Value:
+        """Elements of a tensor, chosen by comparing them."""
+        graph = self.graph
+
+        def elements() -> list[Node]:
+            return [graph.read(tensor.at(graph.lanes(tensor.type.shape)), kind.bits, place, signed=signed)]
+
+        return Value(kind, lambda _: graph.variable("some", context, elements))
+
     def reduction(self, op: Operation, args: list[Value], names: Names, context: Context) -> list[Value]:
         """A reduction or scan either adds, or picks one element (as `max` and `argmax` do), or is not modelled."""
         graph, place = self.graph, self.place(op, context)
@@ -209,7 +221,7 @@ class _Walker:
                 if not _picks(node, pair) or any(part.op == "unsigned" for part in cone([node])):
                     return unmodelled(graph, kind, args, context, place).at(lanes)
                 keys = [arg for arg in args if arg is not args[index]]
-                picked = graph.variable("some", context, lambda: [graph.read(elements(), kind.bits, place)])
+                picked = self.pick(args[index], kind, context, place).at(lanes)
                 if not keys:
                     return picked
                 chooser = unmodelled(graph, Type(bits=1), keys, context, place)  # the choice depends on these

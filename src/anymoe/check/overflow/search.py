@@ -9,6 +9,7 @@ from anymoe.check.overflow.ranges import TRUE, Box, hull, narrow
 
 _SUMMARIES = ("count", "some", "total")
 _DIVES, _SPLITS = 12, 300  # the effort after which a search gives up
+_EFFORT = 30_000  # and less for a large expression: nodes times narrowings
 
 
 def bound_variables(nodes: list[Node], given: Box, cap: Callable[[Node, Range, Range], Range] | None = None) -> Box:
@@ -82,15 +83,15 @@ def search(goal: Node, constraints: Box, table: Box, root: Node, accept: Callabl
         return False
     variables = [node for node in order if node.op in LEAVES]
     chance = random.Random(0)
-    for dive in range(_DIVES if accept else 0):
+    for dive in range(min(_DIVES, 1 + _EFFORT // (len(order) * len(variables) + 1)) if accept else 0):
         point = _dive(order, first, variables, chance if dive else None)
         if point and accept and accept(point):
             return point
     groups = [[node for node in cone(roots) if node.op in LEAVES] for roots in ([goal], constraints, variables)]
     boxes, possible = [first], False
-    for _ in range(_SPLITS):
+    for _ in range(min(_SPLITS, _EFFORT // len(order))):
         if not boxes:
-            return possible
+            break
         box = boxes.pop()
         free = next(filter(None, ([x for x in group if box[x][0] < box[x][1]] for group in groups)), None)
         if free:
@@ -104,7 +105,7 @@ def search(goal: Node, constraints: Box, table: Box, root: Node, accept: Callabl
             return box
         else:
             possible = True
-    return True
+    return possible or bool(boxes)
 
 
 def _dive(order: list[Node], box: Box, variables: list[Node], chance: random.Random | None) -> Box | None:

@@ -46,7 +46,7 @@ def analyse(ir: str, arguments: Sequence[Argument], grid: Sequence[int]) -> list
         return []
     try:
         sites = lift(parse(ir), arguments, grid)
-        problems = list(_Analysis(sites, [x for x in arguments if isinstance(x, Buffer)]).problems())
+        problems = _Analysis(sites, [x for x in arguments if isinstance(x, Buffer)]).problems()
     except (UnsupportedError, RecursionError) as error:
         return [Problem(f"The analysis cannot follow this kernel: {error}.")]
     by_place: dict[Place | None, Problem] = {}
@@ -98,14 +98,18 @@ class _Analysis:
         given = {node: (max(-most, node.value[0]), min(most, node.value[1])) for node, most in loaded.items()}
         return bound_variables(self.nodes, given, cap)
 
-    def problems(self) -> Iterator[Problem]:
-        overflows: set[Node] = set()
+    def problems(self) -> list[Problem]:
+        found: dict[Node, Problem] = {}
+        doubts = Counter[Node]()
         for site in self.sites:
             guards = frozenset((part, TRUE) for guard in site.guards for part in conjuncts(guard))
             for read, known in self.reads(site.root, guards):
-                if read not in overflows and (problem := self.judge(site, read, dict(known))):
-                    overflows |= {read} if problem.value is not None else set()
-                    yield problem
+                if doubts[read] == 3 or (read in found and found[read].value is not None):
+                    continue
+                if problem := self.judge(site, read, dict(known)):
+                    found[read] = problem
+                    doubts[read] += 1
+        return list(found.values())
 
     def reads(self, root: Node, base: Guards) -> Iterator[tuple[Node, Guards]]:
         """The suspect reads under `root`, each with what is known whenever its result is used."""
@@ -220,7 +224,7 @@ class _Analysis:
             return {node: abs(terms[node]) for node in ends}
 
         others, step = moving(terms), scale * max(moving(self.terms(read)).values(), default=1)
-        outer = [x for x in buffer.strides if x > step and any(weight % x == 0 for weight in others.values())]
+        outer = [x for x in buffer.strides if x > step and x in others.values()]
         extent = min(outer, default=buffer.room)  # an axis that another term indexes is not this one's to cover
         reach = scale * (read.value[1] + 1)
         for node, weight in others.items():
@@ -236,7 +240,7 @@ class _Analysis:
 
         culprit = node = read.args[0]  # the first operation on the way whose result does not fit
         while node.op not in LEAVES and node.bits <= read.bits:
-            culprit = node if node.bits else culprit
+            culprit = node if node.bits and not culprit.value == node.value == "carried" else culprit
             args = [node.args[2 - values[node.args[0]]]] if node.op == "select" else node.args
             if not (args := [arg for arg in args if too_large(arg) and arg.op not in ("read", "unsigned")]):
                 break
@@ -253,7 +257,7 @@ class _Analysis:
             advice = "Make it `tl.int64` from the start" + (", before the loop." if culprit.value == "carried" else ".")
         place = culprit.place or read.place or site.place
         message = f"{what}, and feeds {_use(site, place, buffer)}."
-        if buffer and read.args[0] in self.data:
+        if buffer and culprit in self.data:
             message += f" The index comes from memory, and `{buffer.name}` spans {buffer.span // buffer.itemsize:,}"
             message += " elements."
         return Problem(f"{message} {advice}{_quote(place)}", place, value)

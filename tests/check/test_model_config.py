@@ -1,0 +1,55 @@
+import dataclasses
+import json
+
+import pytest
+import transformers
+
+from anymoe.activation import find_activation
+from anymoe.model_config import find_shape
+from anymoe.shapes import PRESETS
+
+DEFAULT_ROUTING = {"score": "softmax", "renormalize": False, "scale": 1.0, "group_score": "top2"}
+
+
+def spelled_out(shape):
+    return dataclasses.replace(
+        shape, activation=find_activation(shape.activation), routing=DEFAULT_ROUTING | shape.routing
+    )
+
+
+@pytest.mark.parametrize(
+    ("preset", "family", "changes"),
+    [
+        ("deepseek-v3", "deepseek_v3", {}),
+        ("qwen3-30b", "qwen3_moe", {"norm_topk_prob": True}),
+        ("mixtral", "mixtral", {}),
+        ("gpt-oss-120b", "gpt_oss", {}),
+        ("olmoe", "olmoe", {"intermediate_size": 1024}),
+        ("llama4-maverick", "llama4", {"text_config": {"num_local_experts": 128}}),
+    ],
+)
+def test_a_folder_gives_its_presets_shape(tmp_path, preset, family, changes):
+    transformers.AutoConfig.for_model(family, **changes).save_pretrained(tmp_path)
+    assert spelled_out(find_shape(tmp_path)) == spelled_out(find_shape(preset)) == spelled_out(PRESETS[preset])
+
+
+SIZES = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 8, "intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "No such file"),
+        ("{", "Expecting"),
+        ("[]", "no JSON object"),
+        (json.dumps({"hidden_size": 8}), "n_routed_experts"),
+        (json.dumps(SIZES | {"hidden_size": "8"}), "hidden_size is '8'"),
+        (json.dumps(SIZES | {"num_experts_per_tok": 5}), "5 of 4 experts"),
+        (json.dumps(SIZES | {"hidden_act": "mish"}), "'mish'"),
+    ],
+)
+def test_a_bad_folder(tmp_path, text, words):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ValueError, match=rf"config\.json.*{words}"):
+        find_shape(tmp_path)
