@@ -239,6 +239,28 @@ def test_a_running_sum_of_loaded_sizes(problems):
 
 
 @triton.jit
+def persistent(w, sizes, groups, N, K, WIDE: tl.constexpr):
+    tile, passed = tl.program_id(0), 0
+    for group in range(groups):
+        row_tiles = tl.cdiv(tl.load(sizes + group), 64)
+        tiles = row_tiles * tl.cdiv(N, 64)
+        while tile >= passed and tile < passed + tiles:
+            cols = (tile - passed) // row_tiles * 64 + tl.arange(0, 64)
+            first = group.to(tl.int64) * N if WIDE else group * N
+            tl.store(w + (first + cols) * K, 0, cols < N)
+            tile += tl.num_programs(0)
+        passed += tiles
+
+
+def test_a_persistent_grouped_gemm_that_walks_its_groups(problems):
+    def judge(groups, wide):
+        return problems(persistent, (132,), empty(groups * 4096, 5120), ints(groups), groups, 4096, 5120, WIDE=wide)
+
+    assert judge(102, wide=False) == judge(128, wide=True) == []
+    assert overflow(judge(103, wide=False), "(first + cols) * K").value == (103 * 4096 - 1) * 5120
+
+
+@triton.jit
 def loaded_bound(x, sizes, width):
     index = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
     tl.store(x + index, 0, index < tl.load(sizes) * width)

@@ -4,9 +4,8 @@ The hooks are never undone. They are installed in a process that ends with its t
 """
 
 import contextlib
+import io
 import re
-import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,12 +65,14 @@ def compile_variant(variant: Variant, target: Target, stages: int | None = None)
         constants = {(source.fn.arg_names.index(x),): fewer[x] for x in fewer if x in source.fn.arg_names}
         source = type(source)(source.fn, source.signature, source.constants | constants, source.attrs)
         options = options | {"num_stages": fewer["num_stages"]}
+    triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.always_compile = True  # the cache keeps no log
     try:
-        kernel = _compile(source, target=_gpu_target(target), options=options)
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            kernel = _compile(source, target=_gpu_target(target), options=options)
     except Exception as error:
         return Failure(_cause(error), isinstance(error, OutOfResources | CompileTimeAssertionFailure | PTXASError))
     metadata = kernel.metadata._asdict()
-    registers, spilled = _registers(kernel.asm)
+    registers, spilled = _registers(kernel.asm, log.getvalue())
     columns = metadata.get("tmem_size") or 0
     return Compiled(kernel.asm["source"], metadata["shared"], columns, registers, spilled, metadata)
 
@@ -93,19 +94,15 @@ def _cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {text.strip()[:2000]}{excerpt}"
 
 
-def _registers(assembly: dict[str, Any]) -> tuple[int, int]:
-    """The registers that a thread uses, and the bytes that it spills."""
+def _registers(assembly: dict[str, Any], log: str) -> tuple[int, int]:
+    """The registers that a thread uses, and the bytes that it spills. A stack frame alone is no spill."""
 
     def most(pattern: str, text: str) -> int:
-        return max(map(int, re.findall(pattern + r": *(\d+)", text)))
+        return max(map(int, re.findall(pattern, text)), default=0)
 
-    if "amdgcn" in assembly:
-        return most(r"\.vgpr_count", assembly["amdgcn"]), 4 * most(r"\.vgpr_spill_count", assembly["amdgcn"])
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(assembly["cubin"])
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return most("REG", usage), most("STACK", usage)
+    if text := assembly.get("amdgcn"):
+        return most(r"\.vgpr_count: *(\d+)", text), 4 * most(r"\.vgpr_spill_count: *(\d+)", text)
+    return most(r"Used (\d+) registers", log), most(r"(\d+) bytes spill stores", log)
 
 
 def make_variant(source: Any, options: dict[str, Any], target: Target) -> Variant:
