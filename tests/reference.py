@@ -77,7 +77,18 @@ def route(
     return ids, scale * (weights / weights.sum(1, keepdim=True) if renormalize else weights)
 
 
+def rms_norm(x, weight, eps=1e-6):
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt() * weight).to(x.dtype)
+
+
+def add_rms_norm(x, residual, weight, eps=1e-6):
+    total = x + residual
+    return rms_norm(total, weight, eps), total
+
+
 REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
+REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm}
 
 
 @contextlib.contextmanager
@@ -110,7 +121,8 @@ def results(call, function=None, cast=lambda tensor: tensor):
     named = {**dict(enumerate(args)), **keywords}
     leaves = {f"gradient of {name}": value for name, value in named.items() if getattr(value, "requires_grad", False)}
     if leaves:
-        grads = torch.autograd.grad(outputs[-1], list(leaves.values()), upstream(outputs[-1]))
+        outputs = [output for output in outputs if output.is_floating_point()]
+        grads = torch.autograd.grad(outputs, list(leaves.values()), list(map(upstream, outputs)))
         found.update(zip(leaves, grads, strict=True))
     return found
 

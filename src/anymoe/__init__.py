@@ -9,18 +9,21 @@ if TYPE_CHECKING:
     from anymoe.models import load, patch
     from anymoe.ops.experts import experts
     from anymoe.ops.grouped_mm import grouped_mm
+    from anymoe.ops.norm import add_rms_norm, rms_norm
     from anymoe.ops.route import route
 
-__all__ = ["Activation", "check", "experts", "grouped_mm", "load", "nn", "patch", "route"]
+__all__ = ["Activation", "add_rms_norm", "check", "experts", "grouped_mm", "load", "nn", "patch", "rms_norm", "route"]
 
 # Names load on first use, so that `anymoe --help` waits for neither PyTorch nor transformers.
 _SUBPACKAGES = ("check", "nn")
 _HOMES = {
     "Activation": "activation",
+    "add_rms_norm": "ops.norm",
     "experts": "ops.experts",
     "grouped_mm": "ops.grouped_mm",
     "load": "models",
     "patch": "models",
+    "rms_norm": "ops.norm",
     "route": "ops.route",
 }
 

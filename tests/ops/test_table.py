@@ -99,7 +99,7 @@ def test_cuda_graph_on_a_side_stream_follows_new_inputs(build):
 
     def step(call):
         output = call()
-        output = output[-1] if isinstance(output, tuple) else output
+        output = next(filter(torch.is_floating_point, output)) if isinstance(output, tuple) else output
         leaves = [tensor for tensor in tensors(call) if tensor.requires_grad]
         return [output, *(torch.autograd.grad(output, leaves, upstream) if leaves else ())]
 

@@ -3,6 +3,8 @@
 from anymoe.kernels.activation_backward import activation_backward
 from anymoe.kernels.combine import combine
 from anymoe.kernels.few_rows import few_rows_experts, few_rows_pay
+from anymoe.kernels.norm import norm
+from anymoe.kernels.norm_backward import norm_backward
 from anymoe.kernels.ragged_reduction import ragged_reduction
 from anymoe.kernels.ragged_rows import ragged_rows, ragged_rows_activated
 from anymoe.kernels.route import route
@@ -15,6 +17,8 @@ __all__ = [
     "combine",
     "few_rows_experts",
     "few_rows_pay",
+    "norm",
+    "norm_backward",
     "ragged_reduction",
     "ragged_rows",
     "ragged_rows_activated",

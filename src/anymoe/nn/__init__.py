@@ -2,6 +2,7 @@
 
 from anymoe.nn.experts import Experts
 from anymoe.nn.moe import MoE
+from anymoe.nn.norm import RMSNorm
 from anymoe.nn.router import Router, Routing
 
-__all__ = ["Experts", "MoE", "Router", "Routing"]
+__all__ = ["Experts", "MoE", "RMSNorm", "Router", "Routing"]

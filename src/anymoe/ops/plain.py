@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anymoe.activation import Epilogue
+from anymoe.ops.plain_norm import norm, norm_backward  # noqa: F401
 
 
 def _ranked(key: Tensor, free: Tensor | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from anymoe.activation import find_activation
 from anymoe.ops.experts import experts
 from anymoe.ops.grouped_mm import grouped_mm
+from anymoe.ops.norm import add_rms_norm, rms_norm
 from anymoe.ops.route import route
 from anymoe.shapes import Shape
 from anymoe.targets import Target
@@ -77,6 +78,13 @@ def _decode(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Ca
     return _experts(shape, min(tokens, 4), dtype, device, trains=False)
 
 
+def _norm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, adds: bool = False) -> Call:
+    sizes = [*[(tokens, shape.hidden)] * (1 + adds), (shape.hidden,)]
+    tensors = [_normal(size, dtype, device).requires_grad_() for size in sizes]
+    function: Callable[..., Any] = add_rms_norm if adds else rms_norm
+    return functools.partial(function, *tensors)
+
+
 OPERATORS = {
     operator.name: operator
     for operator in (
@@ -85,5 +93,7 @@ OPERATORS = {
         Operator("experts", _experts),
         Operator("experts_prefill", functools.partial(_experts, trains=False)),
         Operator("experts_decode", _decode),
+        Operator("rms_norm", _norm),
+        Operator("add_rms_norm", functools.partial(_norm, adds=True)),
     )
 }

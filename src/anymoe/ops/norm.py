@@ -1,0 +1,122 @@
+"""`anymoe.rms_norm` and `anymoe.add_rms_norm`. They are custom operators, so no compiler fuses them past a limit."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anymoe.ops.arguments import FLOATS, check_tensor
+from anymoe.ops.backend import backend
+
+WIDEST = 65_536
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
+    """`x * rsqrt(mean(x^2) + eps) * weight` along the last dimension, computed in fp32 and rounded once.
+
+    Args:
+        x: [..., H], with H from 1 to 65,536.
+        weight: [H]. Its dtype need not be x's.
+        eps: at least 0.
+
+    Returns:
+        A contiguous tensor of x's shape and dtype.
+    """
+    _check(x, weight, eps)
+    return (_normalize if _unobserved(x, weight) else _rms_norm)(x, weight, float(eps))
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """`rms_norm(total, weight, eps)` and `total = x + residual`, in one pass. `residual` has x's shape and dtype."""
+    _check(x, weight, eps)
+    check_tensor("residual", residual, x.shape, (x.dtype,), x)
+    return (_add_and_normalize if _unobserved(x, residual, weight) else _add_rms_norm)(x, residual, weight, float(eps))
+
+
+def check_eps(eps: float) -> None:
+    if not isinstance(eps, (int, float)):
+        raise TypeError(f"eps is a {type(eps).__name__}, but must be a number")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"eps is {eps}, but must be a finite number that is not negative")
+
+
+def _check(x: Tensor, weight: Tensor, eps: float) -> None:
+    check_tensor("x", x, ("H",) * max(getattr(x, "ndim", 1), 1), FLOATS)
+    if not 1 <= x.shape[-1] <= WIDEST:
+        raise ValueError(f"x has a last dimension of {x.shape[-1]}, but must have one from 1 to {WIDEST}")
+    check_tensor("weight", weight, (x.shape[-1],), FLOATS, x)
+    check_eps(eps)
+
+
+def _unobserved(*tensors: Tensor) -> bool:
+    """Whether no gradient, tracer or tensor subclass needs the operator. In decoding, it costs more than the launch."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    trains = torch.is_grad_enabled()
+    return all(
+        type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not (trains and tensor.requires_grad)
+        for tensor in tensors
+    )
+
+
+def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    with backend(x) as run:
+        return run.norm(x, None, weight, eps)[0]
+
+
+def _add_and_normalize(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    with backend(x) as run:
+        return run.norm(x, residual, weight, eps)
+
+
+_rms_norm = torch.library.custom_op("anymoe::rms_norm", _normalize, mutates_args=())
+_add_rms_norm = torch.library.custom_op("anymoe::add_rms_norm", _add_and_normalize, mutates_args=())
+
+
+@_rms_norm.register_fake
+def _(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@_add_rms_norm.register_fake
+def _(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape)
+
+
+@torch.library.custom_op("anymoe::rms_norm_backward", mutates_args=())
+def _gradients(
+    grad_y: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
+) -> list[Tensor]:
+    """The gradient of x, then the weight's if it trains."""
+    with backend(x) as run:
+        return list(run.norm_backward(grad_y, grad_total, x, weight, eps, trains_weight)[: 1 + trains_weight])
+
+
+@_gradients.register_fake
+def _(
+    grad_y: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
+) -> list[Tensor]:
+    return [x.new_empty(x.shape), weight.new_empty(weight.shape)][: 1 + trains_weight]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
+    *_, weight, ctx.eps = inputs
+    ctx.save_for_backward(inputs[0] if isinstance(output, Tensor) else output[1], weight)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    """For both operators. x and the residual get the same tensor, as they do from an addition."""
+    *addends, trains_weight, _ = ctx.needs_input_grad
+    grad, grad_weight = grad_total, None
+    if grad_y is not None:
+        grads = _gradients(grad_y, grad_total, *ctx.saved_tensors, ctx.eps, trains_weight)
+        grad, grad_weight = grads[0], grads[1] if trains_weight else None
+    return *(grad if needed else None for needed in addends), grad_weight, None
+
+
+_rms_norm.register_autograd(_backward, setup_context=_save)
+_add_rms_norm.register_autograd(_backward, setup_context=_save)
