@@ -9,14 +9,18 @@ from transformers import PreTrainedModel
 
 from anymoe.models import llama4
 from anymoe.models.interface import NAME, projections
+from anymoe.models.norms import replace_norm
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, *, norms: bool = True) -> Model:
     """Make a transformers model run its routed experts on anymoe, in place, and return it.
 
     Routers, shared experts, parameters and state-dict keys stay as they are.
+
+    Args:
+        norms: also run the RMSNorm layers whose formula anymoe knows.
 
     Raises:
         ValueError: the model has no experts, or has some that anymoe cannot run. It is then left unchanged.
@@ -33,6 +37,8 @@ def patch(model: Model) -> Model:
         # Every config, not only the experts': while decoding, `generate` pushes an outer one's choice inwards.
         elif isinstance(module, PreTrainedModel) or _on_interface(module):
             module.config._experts_implementation = NAME  # type: ignore[union-attr]
+        elif norms:
+            replace_norm(module)
     return model
 
 

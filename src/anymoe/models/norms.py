@@ -1,0 +1,133 @@
+"""Moves a transformers model's RMSNorm layers onto anymoe.
+
+Classes named alike compute different things, and a family's formula can change between releases. So a norm is known by
+the source of its methods, and any other is left as it is.
+"""
+
+import ast
+import functools
+import inspect
+import textwrap
+from types import CodeType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from anymoe.ops.arguments import FLOATS
+from anymoe.ops.norm import WIDEST, rms_norm
+
+
+class _Formula(NamedTuple):
+    methods: dict[str, str]  # their statements, by name
+    eps: str  # the attribute that holds it
+    promotes: bool  # whether a weight of another dtype decides the result's
+
+
+_UNIT = """input_dtype = hidden_states.dtype
+hidden_states = hidden_states.to(torch.float32)
+variance = hidden_states.pow(2).mean(-1, keepdim=True)
+hidden_states = hidden_states * torch.rsqrt(variance + self.variance_epsilon)
+return """
+_FORMULAS = [
+    _Formula({"forward": _UNIT + result}, "variance_epsilon", promotes)
+    for result, promotes in (
+        ("self.weight * hidden_states.to(input_dtype)", True),  # Llama
+        ("(self.weight * hidden_states).to(input_dtype)", False),  # gpt-oss
+        ("(self.weight.to(torch.float32) * hidden_states).to(input_dtype)", False),  # Nemotron-H
+    )
+] + [
+    _Formula(  # Llama 4
+        {
+            "forward": "output = self._norm(x.float()).type_as(x)\nreturn output * self.weight",
+            "_norm": f"return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.{eps})",
+        },
+        eps,
+        True,
+    )
+    for eps in ("eps", "variance_epsilon")
+]
+
+
+class _Fused(nn.Module):
+    """Goes before a known class among a norm's bases."""
+
+    _stock: Any
+    _eps_name: str
+    _promotes: bool
+    weight: Tensor
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        weight = self.weight
+        if kwargs or len(args) != 1 or not _supported(args[0], weight):
+            return self._stock.forward(self, *args, **kwargs)
+        x = args[0]
+        if self._promotes and x.dtype != weight.dtype:
+            x = x.to(torch.promote_types(x.dtype, weight.dtype))
+        return rms_norm(x, weight, getattr(self, self._eps_name))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """Pickle could not find a class that was made at run time."""
+        return _blank, (self._stock,), self.__getstate__()
+
+
+def _supported(x: Tensor, weight: Tensor) -> bool:
+    """Not for sharded tensors, fp64 or a weight that broadcasts over heads, all of which the model's own code takes."""
+    return (
+        _ordinary(x)
+        and _ordinary(weight)
+        and weight.shape == x.shape[-1:]
+        and x.ndim > 0
+        and 1 <= x.shape[-1] <= WIDEST
+    )
+
+
+def _ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOATS and (tensor.is_cuda or tensor.is_cpu)
+
+
+@functools.cache
+def _statements(code: CodeType | None) -> str | None:
+    """A function's body without docstring, comments or layout. Read from its code, so a decorator cannot hide."""
+    try:
+        function = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]  # type: ignore[arg-type]
+    except (OSError, TypeError, SyntaxError):
+        return None
+    if not isinstance(function, ast.FunctionDef):
+        return None
+    return "\n".join(map(ast.unparse, function.body[ast.get_docstring(function) is not None :]))
+
+
+def _fused_class(stock: type) -> type | None:
+    """The class to put in this one's place, if its formula is known."""
+    for formula in _FORMULAS:
+        codes = [getattr(getattr(stock, name, None), "__code__", None) for name in formula.methods]
+        if list(map(_statements, codes)) == list(formula.methods.values()):
+            return _subclass(stock, formula.eps, formula.promotes)
+    return None
+
+
+@functools.cache
+def _subclass(stock: type, eps: str, promotes: bool) -> type:
+    """Under the same name, by which transformers initialises weights."""
+    return type(stock.__name__, (_Fused, stock), {"_stock": stock, "_eps_name": eps, "_promotes": promotes})
+
+
+def _blank(stock: type) -> nn.Module:
+    return object.__new__(_fused_class(stock) or stock)
+
+
+def replace_norm(module: Any) -> None:
+    """If this is a known norm, change its class, so that parameters, hooks and state-dict keys all stay."""
+    stock, own = type(module), vars(module)
+    if "weight" not in module._parameters or "_norm" in own or not (fused := _fused_class(stock)):
+        return
+    # A `device_map` wraps the forward and keeps the one that it found. Any other on the object is someone's choice.
+    forward = own.get("_old_forward", module.forward)
+    if getattr(forward, "__func__", None) is not stock.forward:
+        return
+    module.__class__ = fused
+    if "_old_forward" in own:
+        module._old_forward = MethodType(_Fused.forward, module)
+    elif "forward" in own:  # the stock method, left behind when a `device_map` was removed
+        del module.forward
