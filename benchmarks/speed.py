@@ -21,9 +21,10 @@ from anymoe.bench.measure import compare_decoding, compare_training, describe
 from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS
 
-TOKENS = {"qwen3-30b": 16_384, "deepseek-v3-ep8": 8192, "mixtral": 8192, "granite-1b": 16_384}
+TOKENS = {"qwen3-30b": 16_384, "deepseek-v3-ep8": 8192, "mixtral": 8192, "granite-1b": 65_536}
 RECORDED = "granite-1b, recorded routing"
-TRAINERS = ["SonicMoE", "torch.compile", "Liger", "transformers grouped_mm"]
+TRAINERS = ["anymoe FP8", "SonicMoE", "torch.compile", "Liger", "transformers grouped_mm"]
+OTHERS = {**peers.PEERS, "anymoe FP8": functools.partial(anymoe.experts, precision="fp8_rowwise")}
 DECODERS = ["transformers grouped_mm", "transformers batched_mm"]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -35,8 +36,10 @@ def build(problem, tokens=None, operator="experts"):
     torch.manual_seed(0)
     model = problem.split(",")[0]
     call = OPERATORS[operator].build(PRESETS[model], tokens or TOKENS[model], torch.bfloat16, "cuda")
-    if problem == RECORDED:
-        call.args[1].copy_(load_file(Path(__file__).parent / "data" / "granite_routing.safetensors")["ids"])
+    if problem == RECORDED:  # four copies of its 16,384 tokens, so that the host does not set the pace
+        call.args[1].copy_(
+            load_file(Path(__file__).parent / "data" / "granite_routing.safetensors")["ids"].repeat(4, 1)
+        )
     return call
 
 
@@ -45,8 +48,8 @@ def warm(peer, problem, tokens, sonic_tile=None):
         peers.SONIC_TILES[:] = [sonic_tile, peers.SONIC_TILES[0]]
     call = build(problem, tokens)
     with torch.no_grad():
-        peers.PEERS[peer](*call.args, **call.keywords)
-    y = peers.PEERS[peer](*call.args, **call.keywords)
+        OTHERS[peer](*call.args, **call.keywords)
+    y = OTHERS[peer](*call.args, **call.keywords)
     y.backward(torch.randn_like(y))
 
 
@@ -55,7 +58,7 @@ def compile_peers(peer: list[str] = TRAINERS):
     """Compile the peers' kernels. Nothing is timed, and no choice of tile is kept."""
     jobs = [("SonicMoE", "granite-1b", 2000, tile) for tile in peers.SONIC_TILES[1:]]
     jobs += [("torch.compile", model, None) for model in TOKENS]
-    jobs += [("Liger", model, None) for model in TOKENS]
+    jobs += [(name, model, None) for name in ("Liger", "anymoe FP8") for model in TOKENS]
     spawn = multiprocessing.get_context("spawn")
     processes = [spawn.Process(target=warm, args=job) for job in jobs if job[0] in peer]
     for process in processes:
@@ -70,7 +73,7 @@ def run(out: Path = Path("speed.json"), peer: list[str] = TRAINERS, problem: lis
     report = {**describe(torch.device("cuda")), "decoding": {}, "training": {}}
 
     def record(section, name, compare, names, make_call):
-        results = compare({"anymoe": anymoe.experts} | {name: peers.PEERS[name] for name in names}, make_call())
+        results = compare({"anymoe": anymoe.experts} | {name: OTHERS[name] for name in names}, make_call())
         report[section][name] = {
             who: {"failure": result.failure} if result.failure else {k: round(v, 4) for k, v in result.figures.items()}
             for who, result in results.items()

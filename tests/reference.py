@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import anymoe
+import reference_fp8
 
 FUNCTIONS = {
     "silu": F.silu,
@@ -39,9 +40,16 @@ def activate(pre, activation, interleaved):
     return gate * (up.clamp(-limit, limit) + form.up_offset)
 
 
+def linear(x, weight, bias, factor, precision):
+    """fp64 gives the exact result, whatever the precision."""
+    if precision and x.dtype != torch.float64:
+        return reference_fp8.linear(x, weight, bias, factor).to(x.dtype)
+    return F.linear(x, weight, bias) * (1 if factor is None else factor)
+
+
 def experts(
     x, ids, weights, gate_up, down, *, activation="swiglu", gate_up_bias=None, down_bias=None, interleaved=False,
-    weight_input=False,
+    weight_input=False, precision=None,
 ):  # fmt: skip
     y = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     biases = [[None] * len(down) if bias is None else bias.unbind() for bias in (gate_up_bias, down_bias)]
@@ -49,14 +57,16 @@ def experts(
         token, choice = (ids.long() == expert).nonzero(as_tuple=True)
         weight = weights[token, choice, None]
         rows = (x[token] * weight).to(x.dtype) if weight_input else x[token]
-        rows = F.linear(activate(F.linear(rows, first, first_bias), activation, interleaved), second, second_bias)
-        y = y.index_add(0, token, (rows if weight_input else rows * weight).to(y.dtype))
+        rows = activate(linear(rows, first, first_bias, None, precision), activation, interleaved)
+        rows = linear(rows, second, second_bias, None if weight_input else weight, precision)
+        y = y.index_add(0, token, rows.to(y.dtype))
     return y.to(x.dtype)
 
 
-def grouped_mm(a, b, offs):
+def grouped_mm(a, b, offs, *, precision=None):
     *groups, tail = a.tensor_split(offs.tolist())
-    return torch.cat([*map(torch.mm, groups, b), a.new_zeros(len(tail), b.shape[2])])
+    products = [linear(rows, matrix.T, None, None, precision) for rows, matrix in zip(groups, b, strict=True)]
+    return torch.cat([*products, a.new_zeros(len(tail), b.shape[2])])
 
 
 def route(
@@ -89,6 +99,7 @@ def add_rms_norm(x, residual, weight, eps=1e-6):
 
 REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
 REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm}
+REFERENCES |= {getattr(anymoe.fp8, name): getattr(reference_fp8, name) for name in anymoe.fp8.__all__}
 
 
 @contextlib.contextmanager
@@ -101,6 +112,10 @@ def poisoned():
             yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def widen(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def upstream(output):
@@ -134,13 +149,15 @@ def assert_rows_close(got, exact, rough, name="result", dtype=None):
     `dtype` is the one that the work was done in, if that is not the result's.
     """
     assert (got.shape, got.dtype) == (rough.shape, rough.dtype), name
-    if not got.is_floating_point() or got.numel() == 0:
-        assert torch.equal(got, exact.to(got.dtype)), name
+    if not got.is_floating_point() or got.itemsize == 1 or got.numel() == 0:
+        assert torch.equal(got.double(), exact.double()), name
         return
     size = exact.norm(dim=-1)
     scale = size + size.square().mean().sqrt() / 4 + 1e-300  # a small row may be what is left of large terms
     errors, usual = ((tensor.double() - exact).norm(dim=-1) / scale for tensor in (got, rough))
-    bound = 2 * usual.max() + max(torch.finfo(dtype or got.dtype).eps, 1e-5)
+    dtype = dtype or got.dtype
+    floor = 1e-3 if dtype.itemsize == 1 else max(torch.finfo(dtype).eps, 1e-5)  # FP8 tensor cores sum in fewer bits
+    bound = 2 * usual.max() + floor
     worst = [int(index) for index in torch.unravel_index(errors.nan_to_num(torch.inf).argmax(), errors.shape)]
     assert errors.max() <= bound, f"{name}: row {worst} is off by {errors.max():.3g}, over {bound:.3g}"
     assert not got[(size == 0) & (rough.norm(dim=-1) == 0)].any(), f"{name}: a row should be exactly zero"
@@ -151,15 +168,16 @@ def assert_matches_reference(call, function=None):
     reference = REFERENCES[call.func]
     with poisoned():
         got = results(call, function)
-    exact = results(call, reference, lambda tensor: tensor.double() if tensor.is_floating_point() else tensor)
+    exact = results(call, reference, widen)
     rough = results(call, reference)
     assert got.keys() == exact.keys()
     for name in got:
-        assert_rows_close(got[name], exact[name], rough[name], name, call.args[0].dtype if "grad" in name else None)
+        own_dtype = name.startswith("output") and call.args[0].itemsize > 1
+        assert_rows_close(got[name], exact[name], rough[name], name, None if own_dtype else call.args[0].dtype)
     return got
 
 
 def assert_same_bits(first, second):
     assert first.keys() == second.keys()
     for name in first:
-        assert torch.equal(first[name], second[name]), name
+        assert torch.equal(first[name].double(), second[name].double()), name

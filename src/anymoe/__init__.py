@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anymoe import check, nn
+    from anymoe import check, fp8, nn
     from anymoe.activation import Activation
     from anymoe.models import load, patch
     from anymoe.ops.experts import experts
@@ -12,10 +12,22 @@ if TYPE_CHECKING:
     from anymoe.ops.norm import add_rms_norm, rms_norm
     from anymoe.ops.route import route
 
-__all__ = ["Activation", "add_rms_norm", "check", "experts", "grouped_mm", "load", "nn", "patch", "rms_norm", "route"]
+__all__ = [
+    "Activation",
+    "add_rms_norm",
+    "check",
+    "experts",
+    "fp8",
+    "grouped_mm",
+    "load",
+    "nn",
+    "patch",
+    "rms_norm",
+    "route",
+]
 
 # Names load on first use, so that `anymoe --help` waits for neither PyTorch nor transformers.
-_SUBPACKAGES = ("check", "nn")
+_SUBPACKAGES = ("check", "fp8", "nn")
 _HOMES = {
     "Activation": "activation",
     "add_rms_norm": "ops.norm",

@@ -29,7 +29,7 @@ def empty(*shape, dtype=torch.bfloat16, device="cpu"):
         ({"gate_up": empty(4, 64, 128)}, ValueError, r"gate_up has shape \[4, 64, 128\], but must be \[4, 128, 64\]"),
         ({"down": empty(4, 64, 64, dtype=torch.float32)}, TypeError, "down has dtype torch.float32"),
         ({"down": empty(4, 64, 64, device="meta")}, ValueError, "down is on meta, but must be on cpu"),
-        ({"down": empty(0, 64, 64), "gate_up": empty(0, 128, 64)}, ValueError, "down holds no matrix"),
+        ({"down": empty(0, 64, 64), "gate_up": empty(0, 128, 64)}, ValueError, "down is empty"),
         ({"gate_up_bias": empty(4, 64)}, ValueError, r"gate_up_bias has shape \[4, 64\], but must be \[4, 128\]"),
         ({"down_bias": empty(64)}, ValueError, r"down_bias has shape \[64\], but must be \[4, 64\]"),
         ({"activation": "swish"}, ValueError, "activation is 'swish', but must be .* swiglu"),

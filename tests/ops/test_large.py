@@ -78,7 +78,7 @@ def test_real_sizes_at_the_far_end(device, tokens, sizes, target):
         anymoe.experts, x[-tail:], ids[-tail:] - first, weights[-tail:], gate_up[first:], down[first:]
     )
     rough = reference.results(small, reference.experts)
-    exact = reference.results(small, reference.experts, lambda t: t.double() if t.is_floating_point() else t)
+    exact = reference.results(small, reference.experts, reference.widen)
     upstream = torch.randn_like(x)
     upstream[-tail:] = reference.upstream(upstream[-tail:])
 

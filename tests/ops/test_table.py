@@ -92,7 +92,7 @@ def test_activation_checkpointing(build):
 def test_cuda_graph_on_a_side_stream_follows_new_inputs(build):
     """A host sync would fail the capture, and a launch on another stream would be missing from it."""
     call, later = build("gpt-oss-20b"), build("gpt-oss-20b")
-    upstream = torch.randn_like(results(call)["output 1" if "route" in call.func.__name__ else "output 0"])
+    results(call)
 
     def tensors(call):
         return [value for value in (*call.args, *call.keywords.values()) if torch.is_tensor(value)]
@@ -101,7 +101,7 @@ def test_cuda_graph_on_a_side_stream_follows_new_inputs(build):
         output = call()
         output = next(filter(torch.is_floating_point, output)) if isinstance(output, tuple) else output
         leaves = [tensor for tensor in tensors(call) if tensor.requires_grad]
-        return [output, *(torch.autograd.grad(output, leaves, upstream) if leaves else ())]
+        return [output, *(torch.autograd.grad(output, leaves, output.detach().cos()) if leaves else ())]
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -69,7 +69,8 @@ def _compare(
             continue
         expected = expected or got
         errors = [_worst_row(*pair) for pair in zip(got, expected, strict=True)]
-        if not all(error < 0.05 for error in errors):
+        tolerance = 0.3 if getattr(function, "keywords", {}).get("precision") else 0.05  # a partial may ask for FP8
+        if not all(error < tolerance for error in errors):
             results[name] = Result(failure=f"a row differs by {max(errors):.0%} from the first result", agrees=False)
             continue
         work.update({(name, figure): run for figure, run in timed.items()})

@@ -2,10 +2,13 @@
 
 from anymoe.kernels.activation_backward import activation_backward
 from anymoe.kernels.combine import combine
+from anymoe.kernels.device import fp8_dtypes
 from anymoe.kernels.few_rows import few_rows_experts, few_rows_pay
 from anymoe.kernels.norm import norm
 from anymoe.kernels.norm_backward import norm_backward
-from anymoe.kernels.ragged_reduction import ragged_reduction
+from anymoe.kernels.quantize_groups import quantize_groups
+from anymoe.kernels.quantize_rows import quantize_rows
+from anymoe.kernels.ragged_reduction import ragged_reduction, ragged_reduction_fp8
 from anymoe.kernels.ragged_rows import ragged_rows, ragged_rows_activated
 from anymoe.kernels.route import route
 from anymoe.kernels.sort import sort
@@ -17,9 +20,13 @@ __all__ = [
     "combine",
     "few_rows_experts",
     "few_rows_pay",
+    "fp8_dtypes",
     "norm",
     "norm_backward",
+    "quantize_groups",
+    "quantize_rows",
     "ragged_reduction",
+    "ragged_reduction_fp8",
     "ragged_rows",
     "ragged_rows_activated",
     "route",

@@ -72,7 +72,11 @@ def span(block, SIZE: tl.constexpr):
 def dot(a, b, total, PRECISION: tl.constexpr):
     if _INTERPRETED:  # it would multiply the bit patterns of bf16 values as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision=PRECISION)
+    if PRECISION == "promoted":  # FP8 alone: add each step's sum in fp32, outside the tensor cores
+        total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+    else:
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit

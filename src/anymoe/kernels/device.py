@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 
+from anymoe.scaled import DIALECTS
 from anymoe.targets import TARGETS, Target
 
 # So few processors that the persistent loops of small problems go round.
@@ -23,8 +24,15 @@ def _describe(driver: Any, device: int) -> Target:
     name = f"sm_{found.arch}" if found.backend == "cuda" else str(found.arch)
     if name in TARGETS:
         return dataclasses.replace(TARGETS[name], processors=limits["multiprocessor_count"])
-    tf32 = found.backend == "cuda" and found.arch >= 80
-    return Target(name, limits["max_shared_mem"], limits["multiprocessor_count"], warp_size=found.warp_size, tf32=tf32)
+    capability = found.arch if found.backend == "cuda" else 0
+    return Target(
+        name,
+        limits["max_shared_mem"],
+        limits["multiprocessor_count"],
+        warp_size=found.warp_size,
+        tf32=capability >= 80,
+        fp8="e4m3fn" if capability >= 89 else None,
+    )
 
 
 def current_target() -> Target:
@@ -45,6 +53,15 @@ def assume_target(target: Target) -> Iterator[None]:
         yield
     finally:
         _assumed.pop()
+
+
+def fp8_dtypes() -> list[torch.dtype]:
+    """The FP8 types that this back end takes, its default first."""
+    target = current_target()
+    if target.fp8 is None:
+        able = ", ".join(name for name, other in TARGETS.items() if other.fp8)
+        raise ValueError(f"this GPU is {target.name}, which has no FP8 matrix units; FP8 needs one of {able}")
+    return [DIALECTS[target.fp8]]
 
 
 def dot_precision(target: Target, dtype: torch.dtype) -> str:

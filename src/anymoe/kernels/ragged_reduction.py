@@ -3,24 +3,34 @@
 import torch
 import triton
 import triton.language as tl
+from triton.tools.ragged_tma import load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anymoe.kernels.blocks import (
-    aligned,
-    at,
-    cdiv,
-    describable,
-    dot,
-    halves,
-    load_rows,
-    load_rows_transposed,
-    ragged,
-    store_rows,
-    strided,
-    swizzle,
-)
+from anymoe.kernels import blocks
+from anymoe.kernels.blocks import at, cdiv, dot, halves, load_rows, load_rows_transposed, span, store_rows, swizzle
 from anymoe.kernels.device import current_target, dot_precision
-from anymoe.kernels.tiles import gemm_tile
+from anymoe.kernels.quantize_chunks import quantize_chunks
+from anymoe.kernels.scaling import scale_product
+from anymoe.kernels.schedule import schedule
+from anymoe.kernels.tiles import Tile, gemm_tile
+from anymoe.scaled import Operand, unpack
+
+# Hopper's FP8 tensor cores keep about 14 bits of a running sum, so a long sum of like-signed terms stops growing.
+# Past this many rows a group, on average, the sum moves to fp32 after every step, which needs a second accumulator.
+_LONGEST_FAST_SUM = 4096
+
+
+@triton.jit
+def _load_chunks(a, b, start, count, step, row, col, M, N, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr):
+    """One step's operands from the layout of `quantize_chunks`."""
+    if isinstance(a, tl.tensor_descriptor):
+        left = load_ragged(a, start, count, [step, row, 0]).reshape(ROWS, DEPTH)
+        right = load_ragged(b, start, count, [step, col, 0]).reshape(COLS, DEPTH).T
+    else:
+        chunk, depth = tl.cast(start, tl.int64) + step, tl.where(step < count, DEPTH, 0)
+        left = load_rows((a[0] + at(chunk, a[1]), a[2], a[3]), 0, M, row, 0, depth, ROWS, DEPTH)
+        right = load_rows_transposed((b[0] + at(chunk, b[1]), b[2], b[3]), 0, N, col, 0, depth, COLS, DEPTH)
+    return left, right
 
 
 @triton.jit
@@ -33,10 +43,10 @@ def _store(c, group, row, col, M, N, block):
 
 @triton.jit(do_not_specialize=["groups"])
 def ragged_reduction_kernel(
-    a, b, c, offsets, groups, M, N,
+    a, b, a_scales, b_scales, c, offsets, groups, M, N,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, PERSIST: tl.constexpr,
 ):  # fmt: skip
-    """`c[g] = a[rows of g].T @ b[rows of g]` for a [R,M] and b [R,N].
+    """`c[g] = a[rows of g].T @ b[rows of g]` for a [R,M] and b [R,N]. With scales, `offsets` counts FP8 chunks.
 
     One program sums a tile over all of its group's rows, so there are no atomics and an empty group stores zeros.
     """
@@ -50,34 +60,69 @@ def ragged_reduction_kernel(
         count = tl.load(offsets + group + 1) - start
 
         total = tl.zeros((ROWS, COLS), tl.float32)
-        steps = tl.maximum(tl.cdiv(count, DEPTH), 1)
+        steps = tl.maximum(tl.cdiv(count, DEPTH) if a_scales is None else count, 1)
         tl.assume(steps > 0)  # Triton flattens only loops that it knows to run; an empty group loads zeros
         for step in range(steps):
-            left = load_rows_transposed(a, start, count, step * DEPTH, row, M, DEPTH, ROWS)
-            right = load_rows(b, start, count, step * DEPTH, col, N, DEPTH, COLS)
+            if a_scales is None:
+                left = load_rows_transposed(a, start, count, step * DEPTH, row, M, DEPTH, ROWS)
+                right = load_rows(b, start, count, step * DEPTH, col, N, DEPTH, COLS)
+            else:
+                left, right = _load_chunks(a, b, start, count, step, row, col, M, N, ROWS, COLS, DEPTH)
             total = dot(left, right, total, PRECISION)
+        if a_scales is not None:
+            rows, cols = span(row_tile, ROWS), span(col_tile, COLS)
+            by_row, by_col = (a_scales + at(group, M), 1), (b_scales + at(group, N), 1)
+            total = scale_product(total, by_row, rows, rows < M, by_col, cols, cols < N)
 
         low, high = halves(total)
         _store(c, group, row, col, M, N, low)
         _store(c, group, row, col + COLS // 2, M, N, high)
 
 
-def ragged_reduction(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
-    """[R,M] and [R,N] -> [G,M,N]. Rows past the last group are never read."""
-    G, M, N = len(offsets) - 1, a.shape[1], b.shape[1]
-    c = a.new_empty(G, M, N)
-    if c.numel() == 0 or len(a) == 0:
-        return c.zero_()
+def _launch(
+    left: Operand, right: Operand, c: torch.Tensor, offsets: torch.Tensor, tile: Tile, precision: str
+) -> torch.Tensor:
+    (a, a_scales, _), (b, b_scales, _), (G, M, N) = unpack(left), unpack(right), c.shape
     target = current_target()
-    descriptors = describable(target, a, b, c)
-    tile = gemm_tile(target, a.dtype, M, N, descriptors or aligned(a, b, c))
+    descriptors = blocks.describable(target, a, b, c)
+    a_block, b_block = ([tile.depth, n] if a_scales is None else [1, n, tile.depth] for n in (tile.rows, tile.cols))
     tiles = G * cdiv(M, tile.rows) * cdiv(N, tile.cols)
     programs = min(tiles, target.processors * 8 // tile.warps) if descriptors else tiles
     ragged_reduction_kernel[(programs,)](
-        ragged(a, [tile.depth, tile.rows], descriptors),
-        ragged(b, [tile.depth, tile.cols], descriptors),
-        TensorDescriptor.from_tensor(c, [1, tile.rows, tile.cols // 2]) if descriptors else strided(c),
-        offsets, G, M, N, *tile.block, dot_precision(target, a.dtype), descriptors,
-        num_warps=tile.warps, num_stages=tile.stages,
+        blocks.ragged(a, a_block, descriptors), blocks.ragged(b, b_block, descriptors), a_scales, b_scales,
+        TensorDescriptor.from_tensor(c, [1, tile.rows, tile.cols // 2]) if descriptors else blocks.strided(c),
+        offsets, G, M, N, *tile.block, precision, descriptors, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c
+
+
+def ragged_reduction(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+    """[R,M] and [R,N] -> [G,M,N]. Rows past the last group are never read."""
+    c = a.new_empty(len(offsets) - 1, a.shape[1], b.shape[1])
+    if c.numel() == 0 or len(a) == 0:
+        return c.zero_()
+    target = current_target()
+    wide_loads = blocks.describable(target, a, b, c) or blocks.aligned(a, b, c)
+    tile = gemm_tile(target, a.dtype, a.shape[1], b.shape[1], wide_loads)
+    return _launch(a, b, c, offsets, tile, dot_precision(target, a.dtype))
+
+
+def ragged_reduction_fp8(
+    a: torch.Tensor,
+    a_order: torch.Tensor | None,
+    b: torch.Tensor,
+    b_order: torch.Tensor | None,
+    offsets: torch.Tensor,
+    fp8: torch.dtype,
+) -> torch.Tensor:
+    """`ragged_reduction`, with both operands quantized first. One that comes with an order still holds tokens."""
+    c = a.new_empty(len(offsets) - 1, a.shape[1], b.shape[1])
+    rows = len(a if a_order is None else a_order)
+    if c.numel() == 0 or rows == 0:
+        return c.zero_()
+    promotes = rows > _LONGEST_FAST_SUM * len(c)
+    cols = min(b.shape[1], 128) if promotes else b.shape[1]
+    tile = gemm_tile(current_target(), fp8, a.shape[1], cols, blocks.aligned(c), c.dtype)
+    chunks = schedule(offsets, rows, tile.depth)
+    left, right = quantize_chunks(a, a_order, chunks, fp8), quantize_chunks(b, b_order, chunks, fp8)
+    return _launch(left, right, c, chunks.offsets, tile, "promoted" if promotes else "ieee")

@@ -21,8 +21,10 @@ from anymoe.kernels.blocks import (
 )
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.epilogue import activate, add_bias, gate_term, tile_columns
+from anymoe.kernels.scaling import scale_product
 from anymoe.kernels.schedule import schedule
 from anymoe.kernels.tiles import gemm_tile
+from anymoe.scaled import Operand, unpack
 
 
 @triton.jit
@@ -69,7 +71,7 @@ def _product(
 
 @triton.jit
 def ragged_rows_kernel(
-    a, b, bias, left, right, activated, table, total, K, N,
+    a, b, a_scales, b_scales, bias, left, right, activated, table, total, K, N,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr, PERSIST: tl.constexpr,
 ):  # fmt: skip
@@ -78,6 +80,7 @@ def ragged_rows_kernel(
     With descriptors the programs persist, and flattening the two loops lets a tile's first loads overlap the stores of
     the tile before. A gated activation needs no second product: the tile holds matching gate and up columns. `left`
     and `right` receive the halves of a tile. They are c's two halves when those are paired, and otherwise both c.
+    FP8 operands come with scales [M] and [G,N].
     """
     HALF: tl.constexpr = COLS // 2
     row_tiles, col_tiles = tl.load(total), tl.cdiv(N, COLS)
@@ -88,6 +91,10 @@ def ragged_rows_kernel(
 
         c = _product(a, b, group, start, count, col_tile, K, N, ROWS, COLS, DEPTH, K_CONTIGUOUS, ACT, PRECISION)
         cols, inside = tile_columns(col_tile, N, COLS, ACT)
+        if a_scales is not None:
+            lane = tl.arange(0, ROWS)
+            by_col = (b_scales[0] + at(group, b_scales[1]), b_scales[2])
+            c = scale_product(c, a_scales, start.to(tl.int64) + lane, lane < count, by_col, cols, inside)
         c = add_bias(c, bias, group, cols, inside)
 
         low, high = halves(c)
@@ -107,14 +114,15 @@ def ragged_rows_kernel(
 
 
 def _launch(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    rows: Operand,
+    stack: Operand,
     offsets: torch.Tensor,
     bias: torch.Tensor | None,
     c: torch.Tensor | None,
     activated: torch.Tensor | None,
     epilogue: Epilogue,
 ) -> None:
+    (a, a_scales, dtype), (b, b_scales, _) = unpack(rows), unpack(stack)
     (M, K), (G, _, N) = a.shape, b.shape
     if M == 0 or N == 0:
         return
@@ -125,43 +133,46 @@ def _launch(
     view = b.unflatten(2, (2, N // 2)) if epilogue.paired else b
     view = view.movedim(1, -1) if k_contiguous else view
     descriptors = describable(target, a, view, left, right, activated)
-    tile = gemm_tile(target, a.dtype, M // G, N, descriptors or aligned(a, view, left, right, activated))
+    tile = gemm_tile(target, a.dtype, M // G, N, descriptors or aligned(a, view, left, right, activated), dtype)
     if epilogue.paired:
         block = [1, 2, tile.cols // 2, tile.depth] if k_contiguous else [1, tile.depth, 1, tile.cols // 2]
     else:
         block = [1, tile.cols, tile.depth] if k_contiguous else [1, tile.depth, tile.cols]
 
-    table, total = schedule(offsets, M, tile.rows)
+    table, _, total, _ = schedule(offsets, M, tile.rows)
     most_tiles = len(table) * cdiv(N, tile.cols)
     programs = min(most_tiles, target.processors * 8 // tile.warps) if descriptors else most_tiles
     ragged_rows_kernel[(programs,)](
         ragged(a, [tile.rows, tile.depth], descriptors),
         TensorDescriptor.from_tensor(view, block) if descriptors else strided(b),
-        strided(bias),
+        strided(a_scales), strided(b_scales), strided(bias),
         *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in (left, right, activated)),
         table, total, K, N, *tile.block, k_contiguous, epilogue, dot_precision(target, a.dtype), descriptors,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
-def ragged_rows(
-    a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, bias: torch.Tensor | None = None
-) -> torch.Tensor:
+def _new_result(a: Operand, b: Operand, narrower: int) -> torch.Tensor:
+    (rows, _, dtype), (stack, _, _) = unpack(a), unpack(b)
+    return rows.new_empty(len(rows), stack.shape[2] // narrower, dtype=dtype)
+
+
+def ragged_rows(a: Operand, b: Operand, offsets: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """[M,K] x [G,K,N] -> [M,N]. Rows past the last group are left unwritten."""
-    c = a.new_empty(len(a), b.shape[2])
+    c = _new_result(a, b, 1)
     _launch(a, b, offsets, bias, c, None, IDENTITY)
     return c
 
 
 def ragged_rows_activated(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: Operand,
+    b: Operand,
     offsets: torch.Tensor,
     bias: torch.Tensor | None,
     epilogue: Epilogue,
     pre: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The activation of `ragged_rows`. The product itself goes to `pre`, if that is given."""
-    activated = a.new_empty(len(a), b.shape[2] // (1 + epilogue.gated))
+    activated = _new_result(a, b, 1 + epilogue.gated)
     _launch(a, b, offsets, bias, pre, activated, epilogue)
     return activated

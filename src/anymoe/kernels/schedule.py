@@ -1,5 +1,7 @@
 """Cuts groups of rows into tiles on the device, so that the host never learns a group's size."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -7,8 +9,17 @@ import triton.language as tl
 from anymoe.kernels.blocks import at
 
 
+class Schedule(NamedTuple):
+    """Groups of rows cut into tiles. The tensors are int32."""
+
+    table: torch.Tensor  # [enough for any grouping, 3]: each tile's group, first row and row count
+    offsets: torch.Tensor  # [G + 1]: where each group's tiles start, and where the last one's end
+    total: torch.Tensor  # [1]: how many tiles there are
+    rows: int  # the most that a tile holds
+
+
 @triton.jit(do_not_specialize=["groups"])
-def schedule_kernel(offsets, table, total, groups, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def schedule_kernel(offsets, table, firsts, total, groups, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """One program a group: count the tiles of the groups before it, then write its own."""
     group = tl.program_id(0)
     before = tl.zeros((BLOCK,), tl.int64)
@@ -26,13 +37,15 @@ def schedule_kernel(offsets, table, total, groups, ROWS: tl.constexpr, BLOCK: tl
         tl.store(entry, group, tile < tiles)
         tl.store(entry + 1, row, tile < tiles)
         tl.store(entry + 2, tl.minimum(end - row, ROWS), tile < tiles)
+    tl.store(firsts + group, first)
     if group == groups - 1:
+        tl.store(firsts + groups, first + tiles)
         tl.store(total, first + tiles)
 
 
-def schedule(offsets: torch.Tensor, rows: int, tile_rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A table of (group, first row, row count), long enough for any grouping of `rows`, and how much of it is used."""
+def schedule(offsets: torch.Tensor, rows: int, tile_rows: int) -> Schedule:
+    """Tiles for groups that hold at most `rows` together."""
     groups = offsets.numel() - 1
-    table, total = offsets.new_empty(rows // tile_rows + groups, 3), offsets.new_empty(1)
-    schedule_kernel[(groups,)](offsets, table, total, groups, tile_rows, 256)
-    return table, total
+    table, firsts, total = (offsets.new_empty(size) for size in ((rows // tile_rows + groups, 3), groups + 1, 1))
+    schedule_kernel[(groups,)](offsets, table, firsts, total, groups, tile_rows, 256)
+    return Schedule(table, firsts, total, tile_rows)

@@ -57,15 +57,19 @@ def _tiles(target: Target) -> Tiles:
     return Tiles(Tile(64, 64, 32, 4, stages), Tile(16, 64, 64, 4, stages))
 
 
-def gemm_tile(target: Target, dtype: torch.dtype, rows: int, cols: int, wide_loads: bool) -> Tile:
-    """The tile for one group's result of about [rows, cols]."""
+def gemm_tile(
+    target: Target, dtype: torch.dtype, rows: int, cols: int, wide_loads: bool, result: torch.dtype | None = None
+) -> Tile:
+    """The tile for one group's result of about [rows, cols]. `result` is its dtype, if that is not the operands'."""
     full = tile = _tiles(target).gemm
-    if dtype == torch.float32 or not wide_loads:  # operands or their addresses crowd the registers
+    if torch.float32 in (dtype, result) or not wide_loads:  # operands or their addresses crowd the registers
         tile = Tile(64, 64, 16 if dtype == torch.float32 else 32, 4, tile.stages)
     if rows <= 64:  # bound by reading the weights, where more and smaller programs do better
         tile = tile._replace(rows=64, cols=min(tile.cols, 128))
     tile = tile._replace(cols=min(tile.cols, max(32, 1 << (cols - 1).bit_length())))
-    return tile if tile == full or tile.rows * tile.cols > 64 * 128 else tile._replace(warps=4)
+    if tile != full and tile.rows * tile.cols <= 64 * 128:
+        tile = tile._replace(warps=4)
+    return tile._replace(depth=2 * tile.depth) if dtype.itemsize == 1 and wide_loads else tile
 
 
 def few_rows_tile(target: Target, dtype: torch.dtype, depth_contiguous: bool) -> Tile:

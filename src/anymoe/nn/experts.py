@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from anymoe.activation import Activation, find_activation
 from anymoe.nn._arguments import check_sizes, flatten_choices, flatten_tokens
 from anymoe.ops import plain
+from anymoe.ops.arguments import wants_fp8
 from anymoe.ops.encoding import as_epilogue
 from anymoe.ops.experts import experts
 
@@ -43,13 +44,15 @@ class Experts(nn.Module):
         gated: bool | None = None,
         bias: bool = False,
         weight_input: bool = False,
+        precision: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_sizes(hidden=hidden, intermediate=intermediate, num_experts=num_experts)
         self.hidden, self.intermediate, self.num_experts = hidden, intermediate, num_experts
-        self.activation, self.weight_input = activation, weight_input
+        wants_fp8(precision)
+        self.activation, self.weight_input, self.precision = activation, weight_input, precision
         width = _projected_width(intermediate, activation, gated)
 
         def stack(*shape: int) -> nn.Parameter:
@@ -80,12 +83,13 @@ class Experts(nn.Module):
             gate_up_bias=self.gate_up_proj_bias,
             down_bias=self.down_proj_bias,
             weight_input=self.weight_input,
+            precision=self.precision,
         ).reshape(x.shape)
 
     def extra_repr(self) -> str:
         return (
             f"hidden={self.hidden}, intermediate={self.intermediate}, num_experts={self.num_experts}, "
-            f"activation={self.activation!r}, bias={self.down_proj_bias is not None}"
+            f"activation={self.activation!r}, bias={self.down_proj_bias is not None}, precision={self.precision!r}"
         )
 
 

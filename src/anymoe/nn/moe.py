@@ -21,6 +21,7 @@ class MoE(nn.Module):
         capacity_factor: None drops nothing. Otherwise, as in Tutel, an expert takes at most
             `top_k * int(capacity_factor * ceil(T / num_experts))` slots of a call, and never fewer than `top_k`.
         activation, gated, bias, weight_input: as for `Experts`.
+        precision: "fp8_rowwise" runs the routed experts' products in FP8.
         score, renormalize, groups, top_groups, group_score, scale, selection_bias: as for `Router`.
     """
 
@@ -37,6 +38,7 @@ class MoE(nn.Module):
         gated: bool | None = None,
         bias: bool = False,
         weight_input: bool = False,
+        precision: str | None = None,
         score: str = "softmax",
         renormalize: bool = False,
         groups: int = 1,
@@ -74,7 +76,9 @@ class MoE(nn.Module):
             "device": device,
             "dtype": dtype,
         }
-        self.experts = Experts(hidden, intermediate, num_experts, weight_input=weight_input, **kind)
+        self.experts = Experts(
+            hidden, intermediate, num_experts, weight_input=weight_input, precision=precision, **kind
+        )
         self.shared_expert = SharedExpert(hidden, shared_intermediate, **kind) if shared_intermediate else None
 
     def reset_parameters(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -30,7 +31,24 @@ def check_counts(name: str, rows: int, stack_name: str, groups: int) -> None:
     if rows > MOST_ROWS:
         raise ValueError(f"{name} makes {rows} rows, but the limit is {MOST_ROWS}")
     if groups == 0:
-        raise ValueError(f"{stack_name} holds no matrix, but must hold at least one")
+        raise ValueError(f"{stack_name} is empty, but must hold at least one group")
+
+
+def offsets_from_ends(offs: Tensor, rows: int) -> Tensor:
+    """int32 [G + 1], from 0, never falling and never past `rows`."""
+    ends = offs.long().clamp(0, rows).cummax(0).values
+    if offs.is_cpu and not torch.equal(ends, offs.long()):
+        group = int((ends != offs.long()).nonzero()[0])
+        least = int(ends[group - 1]) if group else 0
+        raise ValueError(f"offs[{group}] is {offs[group].item()}, but must be a cumulative end from {least} to {rows}")
+    return F.pad(ends.int(), (1, 0))
+
+
+def wants_fp8(precision: str | None) -> bool:
+    """Checks a `precision` argument."""
+    if precision not in (None, "fp8_rowwise"):
+        raise ValueError(f"precision is {precision!r}, but must be None or 'fp8_rowwise'")
+    return precision is not None
 
 
 def autocast(tensor: Tensor) -> Tensor:

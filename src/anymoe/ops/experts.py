@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from anymoe.activation import Activation, find_activation
-from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor
+from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor, wants_fp8
 from anymoe.ops.encoding import as_epilogue, encode
-from anymoe.ops.projections import Plan, forward_only, project_down, project_up, sort
+from anymoe.ops.projections import project_down, project_up, sort
+from anymoe.ops.whole import forward_only, train_fp8
 
 
 def experts(
@@ -23,6 +24,7 @@ def experts(
     down_bias: Tensor | None = None,
     interleaved: bool = False,
     weight_input: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     """`y[t] = sum_j weights[t, j] * (down[e] @ activation(gate_up[e] @ x[t]))`, with `e = ids[t, j]`.
 
@@ -38,6 +40,7 @@ def experts(
         down_bias: [E,H], added before the weighting.
         interleaved: gate and up rows alternate in `gate_up`; otherwise the gate half comes first.
         weight_input: weight each expert's input instead of its output, as Llama 4 does.
+        precision: "fp8_rowwise" runs all the products, forward and backward, in FP8.
 
     Returns:
         [T,H], in x's dtype or autocast's.
@@ -48,13 +51,13 @@ def experts(
         activation = find_activation(activation)
     _check(x, ids, weights, gate_up, down, activation, gate_up_bias, down_bias)
 
+    options = (gate_up, down, activation, gate_up_bias, down_bias, interleaved, wants_fp8(precision))
     if not weight_input:
-        return _experts(x, ids, weights, gate_up, down, activation, gate_up_bias, down_bias, interleaved)
+        return _experts(x, ids, weights, *options)
     # Every slot becomes a token of its own, with one expert and a weight of 1.
     valid = (ids.long() >= 0) & (ids.long() < down.shape[0])
     rows = (x[:, None] * weights.where(valid, 0)[:, :, None]).to(x.dtype).flatten(0, 1)
-    ones = weights.new_ones(ids.numel(), 1)
-    y = _experts(rows, ids.reshape(-1, 1), ones, gate_up, down, activation, gate_up_bias, down_bias, interleaved)
+    y = _experts(rows, ids.reshape(-1, 1), weights.new_ones(ids.numel(), 1), *options)
     return y if ids.shape[1] == 1 else y.view(*ids.shape, x.shape[1]).sum(1, dtype=y.dtype)
 
 
@@ -92,18 +95,21 @@ def _experts(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     interleaved: bool,
+    fp8: bool,
 ) -> Tensor:
     fused = encode(as_epilogue(activation, interleaved)) if isinstance(activation, Activation) else ""
-    operands = (x, weights, gate_up, down, gate_up_bias, down_bias)
+    operands = (x, gate_up, gate_up_bias, weights, down, down_bias)
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     if fused and not trains:
-        return forward_only(x, ids, weights, gate_up, gate_up_bias, down, down_bias, fused)
+        return forward_only(*operands, ids, fused, fp8)
 
-    plan = Plan(*sort(ids, down.shape[0]))
-    pre, activated = project_up(x, gate_up, gate_up_bias, plan.inverse, plan.offsets, fused)
+    plan = sort(ids, down.shape[0], fp8)
+    if fused and fp8:
+        return train_fp8(*operands, *plan, fused)[0]
+    pre, activated = project_up(x, gate_up, gate_up_bias, *plan, fused, fp8)
     if not isinstance(activation, Activation):
         pre = activation(pre)
         check_tensor("the result of activation", pre, (ids.numel(), down.shape[2]), FLOATS, x)
         pre = pre.to(x.dtype)
         activated = pre.detach()
-    return project_down(pre, weights, down, down_bias, activated, *plan, fused)
+    return project_down(pre, weights, down, down_bias, activated, *plan, fused, fp8)

@@ -1,17 +1,15 @@
 """`anymoe.grouped_mm`: one matrix product for each group of rows."""
 
-from types import ModuleType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor
-from anymoe.ops.backend import backend
+from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor, offsets_from_ends, wants_fp8
+from anymoe.ops.products import empty_weight_gradient, products
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, *, precision: str | None = None) -> Tensor:
     """`c[offs[g - 1]:offs[g]] = a[offs[g - 1]:offs[g]] @ b[g]`, for any sizes and strides.
 
     Args:
@@ -19,6 +17,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
         b: [G,K,N].
         offs: [G], the cumulative ends of the groups. Ends that fall or pass M are an error on the CPU. On a GPU, where
             reading them would stall the host, each is clamped between the end before it and M.
+        precision: "fp8_rowwise" runs the product and both gradients' products in FP8.
 
     Returns:
         [M,N], zero past the last group.
@@ -28,66 +27,42 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     check_tensor("b", b, ("G", a.shape[1], "N"), (a.dtype,), a)
     check_tensor("offs", offs, (b.shape[0],), INTEGERS, a)
     check_counts("a", a.shape[0], "b", b.shape[0])
-    return _grouped_mm(a, b, offs)
-
-
-def _offsets(offs: Tensor, rows: int) -> Tensor:
-    """int32 [G + 1], from 0, never falling and never past `rows`."""
-    ends = offs.long().clamp(0, rows).cummax(0).values
-    if offs.is_cpu and not torch.equal(ends, offs.long()):
-        group = int((ends != offs.long()).nonzero()[0])
-        least = int(ends[group - 1]) if group else 0
-        raise ValueError(f"offs[{group}] is {offs[group].item()}, but must be a cumulative end from {least} to {rows}")
-    return F.pad(ends.int(), (1, 0))
-
-
-def _is_transposed(b: Tensor) -> bool:
-    return b.stride(1) < b.stride(2)
-
-
-def weight_gradient(run: ModuleType, a: Tensor, grad: Tensor, offsets: Tensor, b: Tensor) -> Tensor:
-    """The gradient of b in a grouped `a @ b`. It has b's memory order, which spares autograd a copy."""
-    return run.ragged_reduction(grad, a, offsets).mT if _is_transposed(b) else run.ragged_reduction(a, grad, offsets)
-
-
-def empty_weight_gradient(b: Tensor) -> Tensor:
-    """The fake form of `weight_gradient`."""
-    return b.new_empty(b.mT.shape).mT if _is_transposed(b) else b.new_empty(b.shape)
+    return _grouped_mm(a, b, offs, wants_fp8(precision))
 
 
 @torch.library.custom_op("anymoe::grouped_mm", mutates_args=())
-def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    with backend(a) as run:
-        offsets = _offsets(offs, len(a))
-        return run.zero_tail(run.ragged_rows(a, b, offsets), offsets)
+def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
+    with products(a, fp8) as mm:
+        offsets = offsets_from_ends(offs, len(a))
+        return mm.run.zero_tail(mm.run.ragged_rows(mm.rows(a), mm.stack(b), offsets), offsets)
 
 
 @_grouped_mm.register_fake
-def _(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+def _(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[2])
 
 
 @torch.library.custom_op("anymoe::grouped_mm_weight_gradient", mutates_args=())
-def _weight_gradient(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor) -> Tensor:
-    with backend(a) as run:
-        return weight_gradient(run, a, grad, _offsets(offs, len(a)), b)
+def _weight_gradient(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor, fp8: bool) -> Tensor:
+    with products(a, fp8) as mm:
+        return mm.weight_gradient(a, grad, offsets_from_ends(offs, len(a)), b)
 
 
 @_weight_gradient.register_fake
-def _(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor) -> Tensor:
+def _(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor, fp8: bool) -> Tensor:
     return empty_weight_gradient(b)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor], output: Tensor) -> None:
-    a, b, offs = inputs
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    a, b, offs, ctx.fp8 = inputs
     ctx.save_for_backward(a if b.requires_grad else None, b, offs)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b, offs), (needs_a, needs_b, _) = ctx.saved_tensors, ctx.needs_input_grad
+    (a, b, offs), (needs_a, needs_b, *_) = ctx.saved_tensors, ctx.needs_input_grad
     grad = grad.contiguous()  # the gradient of a sum has strides of 0, and a copy costs less than narrow loads
-    grad_a = _grouped_mm(grad, b.mT, offs) if needs_a else None
-    return grad_a, _weight_gradient(a, grad, offs, b) if needs_b else None, None
+    grad_a = _grouped_mm(grad, b.mT, offs, ctx.fp8) if needs_a else None
+    return grad_a, _weight_gradient(a, grad, offs, b, ctx.fp8) if needs_b else None, None, None
 
 
 _grouped_mm.register_autograd(_backward, setup_context=_save)

@@ -4,6 +4,7 @@ Products are written with `out=`, which also keeps autocast from changing their 
 """
 
 import itertools
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from anymoe.activation import Epilogue
 from anymoe.ops.plain_norm import norm, norm_backward  # noqa: F401
+from anymoe.scaled import DIALECTS, SMALLEST_AMAX, Operand, Scaled
 
 
 def _ranked(key: Tensor, free: Tensor | None = None) -> Tensor:
@@ -77,7 +79,42 @@ def _groups(offsets: Tensor) -> list[tuple[int, slice]]:
     return [(group, slice(start, end)) for group, (start, end) in enumerate(bounds) if end > start]
 
 
-def ragged_rows(a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+def fp8_dtypes() -> list[torch.dtype]:
+    return list(DIALECTS.values())
+
+
+def _quantize(x: Tensor, dim: int, fp8: torch.dtype, power_of_two: bool) -> tuple[Tensor, Tensor]:
+    amax = x.abs().amax(dim, keepdim=True).float() if x.shape[dim] else x.float().sum(dim, keepdim=True)
+    multiplier = torch.full_like(amax, torch.finfo(fp8).max) / amax.clamp(min=SMALLEST_AMAX)
+    if power_of_two:
+        multiplier = (multiplier.view(torch.int32) & 0x7F800000).view(torch.float32).where(~amax.isnan(), amax)
+    return (x.float() * multiplier).to(fp8), multiplier.reciprocal().squeeze(dim)
+
+
+def quantize_rows(x: Tensor, fp8: torch.dtype, power_of_two: bool = False, inverse: Tensor | None = None) -> Scaled:
+    rows = x.contiguous() if inverse is None else spread(x, inverse)
+    return Scaled(*_quantize(rows, 1, fp8, power_of_two), x.dtype)
+
+
+def quantize_groups(x: Tensor, offsets: Tensor, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:
+    q = x.new_zeros(x.T.shape, dtype=fp8).T
+    scales = x.new_empty(len(offsets) - 1, x.shape[1], dtype=torch.float32)
+    for group, (start, end) in enumerate(itertools.pairwise(offsets.tolist())):
+        q[start:end], scales[group] = _quantize(x[start:end], 0, fp8, power_of_two)
+    return Scaled(q, scales, x.dtype)
+
+
+def _scaled_rows(a: Scaled, b: Scaled, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    c = a.scales.new_zeros(len(a.values), b.values.shape[2])
+    for group, rows in _groups(offsets):
+        torch.mm(a.values[rows].float(), b.values[group].float(), out=c[rows])
+        c[rows] = c[rows] * a.scales[rows, None] * b.scales[group] + (0 if bias is None else bias[group])
+    return c.to(a.dtype)
+
+
+def ragged_rows(a: Operand, b: Operand, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(a, Scaled) or isinstance(b, Scaled):
+        return _scaled_rows(cast(Scaled, a), cast(Scaled, b), offsets, bias)
     c = a.new_zeros(len(a), b.shape[2])
     for group, rows in _groups(offsets):
         if bias is None:
@@ -92,6 +129,17 @@ def ragged_reduction(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
     for group, rows in _groups(offsets):
         torch.mm(a[rows].T, b[rows], out=c[group])
     return c
+
+
+def ragged_reduction_fp8(
+    a: Tensor, a_order: Tensor | None, b: Tensor, b_order: Tensor | None, offsets: Tensor, fp8: torch.dtype
+) -> Tensor:
+    left, right = (
+        quantize_groups(x if order is None or not len(x) else x[order // (len(order) // len(x))], offsets, fp8)
+        for x, order in ((a, a_order), (b, b_order))
+    )
+    c = ragged_reduction(left.values.float(), right.values.float(), offsets)
+    return (c * left.scales[:, :, None] * right.scales[:, None, :]).to(a.dtype)
 
 
 def zero_tail(c: Tensor, offsets: Tensor) -> Tensor:
@@ -148,17 +196,23 @@ def activate(pre: Tensor, epilogue: Epilogue) -> Tensor:
 
 
 def ragged_rows_activated(
-    a: Tensor, b: Tensor, offsets: Tensor, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None = None
+    a: Operand, b: Operand, offsets: Tensor, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None = None
 ) -> Tensor:
     c = ragged_rows(a, b, offsets, bias)
     if pre is not None:
         pre.copy_(c)
-    return activate(c.float(), epilogue).to(a.dtype)
+    return activate(c.float(), epilogue).to(c.dtype)
 
 
 def activation_backward(
-    grad: Tensor, pre: Tensor, weights: Tensor, order: Tensor, offsets: Tensor, epilogue: Epilogue
-) -> tuple[Tensor, Tensor, Tensor]:
+    grad: Tensor,
+    pre: Tensor,
+    weights: Tensor,
+    order: Tensor,
+    offsets: Tensor,
+    epilogue: Epilogue,
+    fp8: torch.dtype | None = None,
+) -> tuple[Tensor, Operand, Tensor, Tensor]:
     used = int(offsets[-1])
     slots, g, x = order[:used], grad[:used].float(), pre[:used].float()
     weight = weights.flatten()[slots, None].float()
@@ -175,4 +229,4 @@ def activation_backward(
     grad_weights = weight.new_zeros(weights.shape)
     grad_weights.view(-1)[slots] = (g * value).sum(1)
     grad[:used] = weight * value
-    return grad_pre, grad_weights, grad
+    return grad_pre, quantize_rows(grad_pre, fp8) if fp8 else grad_pre, grad_weights, grad

@@ -12,6 +12,7 @@ from anymoe.activation import find_activation
 from anymoe.ops.experts import experts
 from anymoe.ops.grouped_mm import grouped_mm
 from anymoe.ops.norm import add_rms_norm, rms_norm
+from anymoe.ops.quantize import device_dialects, quantize_groups, quantize_rows, scaled_grouped_mm
 from anymoe.ops.route import route
 from anymoe.shapes import Shape
 from anymoe.targets import Target
@@ -46,6 +47,11 @@ def _stack(shape: Shape, outputs: int, inputs: int, dtype: torch.dtype, device: 
     return stack.mT if shape.transposed else stack
 
 
+def _ends(shape: Shape, rows: int, device: Device) -> Tensor:
+    """Uneven groups, and some rows past the last one."""
+    return torch.randint(rows + 1, (shape.experts,), dtype=torch.int32, device=device).sort().values
+
+
 def _route(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
     logits = _normal((tokens, shape.experts), dtype, device).requires_grad_()
     bias = _normal((shape.experts,), torch.float32, device, 0.1) if shape.selection_bias else None
@@ -56,8 +62,7 @@ def _grouped_mm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -
     rows = tokens * shape.top_k
     a = _normal((rows, shape.hidden), dtype, device).requires_grad_()
     b = _stack(shape, shape.intermediate, shape.hidden, dtype, device).mT.requires_grad_()
-    offs = torch.randint(rows + 1, (shape.experts,), dtype=torch.int32, device=device).sort().values
-    return functools.partial(grouped_mm, a, b, offs)
+    return functools.partial(grouped_mm, a, b, _ends(shape, rows, device))
 
 
 def _experts(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, trains: bool = True) -> Call:
@@ -67,11 +72,11 @@ def _experts(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, trai
     gate_up = _stack(shape, width, shape.hidden, dtype, device)
     down = _stack(shape, shape.hidden, shape.intermediate, dtype, device)
     sizes = {"gate_up_bias": width, "down_bias": shape.hidden} if shape.biased else {}
-    biases = {name: _normal((shape.experts, size), dtype, device) for name, size in sizes.items()}
+    biases: dict[str, Any] = {name: _normal((shape.experts, size), dtype, device) for name, size in sizes.items()}
     for tensor in (x, weights, gate_up, down, *biases.values()):
         tensor.requires_grad_(trains)
     options: dict[str, Any] = {name: getattr(shape, name) for name in ("activation", "interleaved", "weight_input")}
-    return functools.partial(experts, x, ids, weights, gate_up, down, **options | biases)
+    return functools.partial(experts, x, ids, weights, gate_up, down, **options, **biases)
 
 
 def _decode(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
@@ -85,6 +90,30 @@ def _norm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, adds: b
     return functools.partial(function, *tensors)
 
 
+def _in_fp8(build: Callable[..., Call]) -> Callable[..., Call]:
+    return lambda *arguments: functools.partial(build(*arguments), precision="fp8_rowwise")
+
+
+def _quantize_rows(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    return functools.partial(quantize_rows, _normal((tokens * shape.top_k, shape.hidden), dtype, device))
+
+
+def _quantize_groups(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, dim: int) -> Call:
+    x = _normal((tokens * shape.top_k, shape.hidden), dtype, device)
+    return functools.partial(quantize_groups, x, _ends(shape, x.shape[dim], device), dim=dim, power_of_two=dim == 1)
+
+
+def _scaled_grouped_mm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    a, b, offs = _grouped_mm(shape, tokens, dtype, device).args
+    fp8 = device_dialects(a.device)[0]
+    scales = [_normal(size, torch.float32, device).exp() for size in ((len(a),), (shape.experts, shape.intermediate))]
+    return functools.partial(scaled_grouped_mm, a.detach().to(fp8), b.detach().to(fp8), offs, *scales, out_dtype=dtype)
+
+
+def _without_fp8(target: Target) -> str | None:
+    return None if target.fp8 else "no FP8 matrix units"
+
+
 OPERATORS = {
     operator.name: operator
     for operator in (
@@ -93,6 +122,12 @@ OPERATORS = {
         Operator("experts", _experts),
         Operator("experts_prefill", functools.partial(_experts, trains=False)),
         Operator("experts_decode", _decode),
+        Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
+        Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
+        Operator("quantize_rows", _quantize_rows, _without_fp8),
+        Operator("quantize_groups_dim0", functools.partial(_quantize_groups, dim=0), _without_fp8),
+        Operator("quantize_groups_dim1", functools.partial(_quantize_groups, dim=1), _without_fp8),
+        Operator("scaled_grouped_mm", _scaled_grouped_mm, _without_fp8),
         Operator("rms_norm", _norm),
         Operator("add_rms_norm", functools.partial(_norm, adds=True)),
     )

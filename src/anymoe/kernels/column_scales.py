@@ -1,0 +1,57 @@
+"""One FP8 scale for each column of each group of rows. Programs take tiles, not groups, so skew costs nothing."""
+
+import torch
+import triton
+import triton.language as tl
+
+from anymoe.kernels.blocks import aligned, at, cdiv, span, strided
+from anymoe.kernels.scaling import magnitude, scales_kernel
+from anymoe.kernels.schedule import Schedule
+
+_COLS, _WARPS = 128, 8
+
+
+@triton.jit
+def place(tiles, col_blocks, GATHERS: tl.constexpr):
+    """This program's tile and block of columns. A gather, which reads each token k times, goes stripe by stripe."""
+    program = tl.program_id(0)
+    return (program % tiles, program // tiles) if GATHERS else (program // col_blocks, program % col_blocks)
+
+
+@triton.jit
+def load_tile(x, order, table, tile, col, width, TOP_K: tl.constexpr, ROWS: tl.constexpr):
+    """A scheduled tile's group, and its rows in fp32, zero past its end. With `order`, row r is x[order[r] // k]."""
+    entry, lane = table + at(tile, 3), tl.arange(0, ROWS)
+    row, live = tl.load(entry + 1).to(tl.int64) + lane, lane < tl.load(entry + 2)
+    if order is not None:
+        row = tl.load(order + row, live, other=0) // TOP_K
+    pointers = x[0] + at(row, x[1])[:, None] + at(col, x[2])[None, :]
+    return tl.load(entry), tl.load(pointers, live[:, None] & (col < width)[None, :], other=0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def column_amax_kernel(
+    x, order, table, total, largest, tiles, width, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    """`largest[g, c] = max |x[rows of g, c]|`. An integer maximum gives the same bits in any order."""
+    tile, col_block = place(tiles, tl.cdiv(width, COLS), order is not None)
+    if tile < tl.load(total):
+        col = span(col_block, COLS)
+        group, block = load_tile(x, order, table, tile, col, width, TOP_K, ROWS)
+        tl.atomic_max(largest + at(group, width) + col, tl.max(magnitude(block), 0), col < width, sem="relaxed")
+
+
+def column_scales(
+    x: torch.Tensor, order: torch.Tensor | None, tiles: Schedule, q: torch.Tensor, power_of_two: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The multipliers that quantize x to q's type, and the scales that undo them. Both are [G, width]."""
+    width, top_k = x.shape[1], 1 if order is None else len(order) // len(x)
+    largest = x.new_zeros(len(tiles.offsets) - 1, width, dtype=torch.int32)
+    cols = _COLS if x.stride(1) == 1 and aligned(x) else 32
+    column_amax_kernel[(len(tiles.table) * cdiv(width, cols),)](
+        strided(x), order, tiles.table, tiles.total, largest, len(tiles.table), width, top_k, tiles.rows, cols,
+        num_warps=_WARPS,
+    )  # fmt: skip
+    multipliers, scales = (torch.empty_like(largest, dtype=torch.float32) for _ in range(2))
+    scales_kernel[(cdiv(largest.numel(), 512),)](largest, multipliers, scales, q, largest.numel(), power_of_two, 512)
+    return multipliers, scales

@@ -1,0 +1,42 @@
+"""The FP8 operands of a weight gradient.
+
+FP8 tensor cores want the summed dimension contiguous, and here that is the ragged one. So each group's rows are cut
+into chunks of one GEMM step, padded with zeros, and every chunk is stored transposed: [chunks, width, rows of a chunk].
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from anymoe.kernels.blocks import aligned, at, cdiv, span, strided
+from anymoe.kernels.column_scales import column_scales, load_tile, place
+from anymoe.kernels.schedule import Schedule
+from anymoe.scaled import Scaled
+
+_COLS, _WARPS = 64, 4
+
+
+@triton.jit(do_not_specialize=["tiles"])
+def quantize_chunks_kernel(
+    x, order, table, total, multipliers, q, tiles, width, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
+):
+    tile, col_block = place(tiles, tl.cdiv(width, COLS), order is not None)
+    if tile < tl.load(total):
+        col = span(col_block, COLS)
+        group, block = load_tile(x, order, table, tile, col, width, TOP_K, ROWS)
+        block *= tl.load(multipliers + at(group, width) + col, col < width, other=0.0)[None, :]
+        pointers = q + (at(tile, width) + col)[None, :] * ROWS + tl.arange(0, ROWS)[:, None]
+        tl.store(pointers, block.to(q.dtype.element_ty), (col < width)[None, :])
+
+
+def quantize_chunks(x: torch.Tensor, order: torch.Tensor | None, tiles: Schedule, fp8: torch.dtype) -> Scaled:
+    """One chunk for each tile, with scales [G, width]. With `order`, x holds tokens and the rows are gathered."""
+    width, top_k = x.shape[1], 1 if order is None else len(order) // len(x)
+    q = x.new_empty(len(tiles.table), width, tiles.rows, dtype=fp8)
+    multipliers, scales = column_scales(x, order, tiles, q, False)
+    cols = _COLS if x.stride(1) == 1 and aligned(x) else 16
+    quantize_chunks_kernel[(len(q) * cdiv(width, cols),)](
+        strided(x), order, tiles.table, tiles.total, multipliers, q, len(q), width, top_k, tiles.rows, cols,
+        num_warps=_WARPS,
+    )  # fmt: skip
+    return Scaled(q, scales, x.dtype)

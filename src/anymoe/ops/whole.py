@@ -1,0 +1,117 @@
+"""Both projections as one custom operator: for inference, and for training in FP8.
+
+In FP8 the activation's backward kernel hands its quantized result to the next product, which autograd could not carry
+from one node to another.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anymoe.ops import passes, plain
+from anymoe.ops.encoding import decode
+from anymoe.ops.passes import Plan
+from anymoe.ops.products import products
+
+
+@torch.library.custom_op("anymoe::experts_forward_only", mutates_args=())
+def forward_only(
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_bias: Tensor | None,
+    weights: Tensor,
+    down: Tensor,
+    down_bias: Tensor | None,
+    ids: Tensor,
+    activation: str,
+    fp8: bool,
+) -> Tensor:
+    """The path is chosen in here, where torch.compile does not specialise on the token count."""
+    epilogue = decode(activation)
+    with products(x, fp8) as mm:
+        if mm.run is not plain and not fp8 and mm.run.few_rows_pay(ids.numel(), len(down)):
+            return mm.run.few_rows_experts(x, ids, weights, gate_up, gate_up_bias, down, down_bias, epilogue)
+        plan = Plan(*mm.run.sort(ids, len(down)))
+        activated = passes.up(mm, plan, x, gate_up, gate_up_bias, epilogue, None)
+        return passes.down(mm, plan, activated, weights, down, down_bias)
+
+
+@forward_only.register_fake
+def _(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("anymoe::experts_fp8", mutates_args=())
+def train_fp8(
+    x: Tensor,
+    gate_up: Tensor,
+    gate_up_bias: Tensor | None,
+    weights: Tensor,
+    down: Tensor,
+    down_bias: Tensor | None,
+    order: Tensor,
+    inverse: Tensor,
+    offsets: Tensor,
+    activation: str,
+) -> tuple[Tensor, Tensor]:
+    """The result, and the pre-activation for backward."""
+    plan, pre = Plan(order, inverse, offsets), x.new_empty(len(order), gate_up.shape[1])
+    with products(x, True) as mm:
+        activated = passes.up(mm, plan, x, gate_up, gate_up_bias, decode(activation), pre)
+        return passes.down(mm, plan, activated, weights, down, down_bias), pre
+
+
+@train_fp8.register_fake
+def _(x: Tensor, gate_up: Tensor, gate_up_bias: Tensor | None, weights: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(weights.numel(), gate_up.shape[1])
+
+
+@torch.library.custom_op("anymoe::experts_fp8_backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    x: Tensor | None,
+    gate_up: Tensor,
+    weights: Tensor,
+    down: Tensor,
+    down_bias: Tensor | None,
+    pre: Tensor,
+    order: Tensor,
+    inverse: Tensor,
+    offsets: Tensor,
+    activation: str,
+    needs: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    plan, epilogue = Plan(order, inverse, offsets), decode(activation)
+    with products(grad, True) as mm:
+        operand, grad_pre, grad_weights, grad_down, grad_down_bias = passes.down_backward(
+            mm, plan, grad, pre, weights, down, down_bias, epilogue, needs[4], needs[5], quantizes=needs[0]
+        )
+        first = passes.up_backward(mm, plan, grad_pre, operand if needs[0] else None, x, gate_up, needs[2])
+    return *first, grad_weights, grad_down, grad_down_bias
+
+
+@_backward.register_fake
+def _(grad: Tensor, x: Tensor | None, gate_up: Tensor, weights: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    needs = rest[-1]
+    return (
+        grad.new_empty(grad.shape if needs[0] else (0,)),
+        *passes.empty_parameter_gradients(gate_up, *needs[1:3]),
+        weights.new_empty(weights.shape),
+        *passes.empty_parameter_gradients(down, *needs[4:6]),
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, gate_up, _, weights, down, down_bias, *plan, ctx.activation = inputs
+    ctx.save_for_backward(x if gate_up.requires_grad else None, gate_up, weights, down, down_bias, output[1], *plan)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad
+    return passes.needed(_backward(grad, *ctx.saved_tensors, ctx.activation, list(needs[:6])), needs)
+
+
+train_fp8.register_autograd(_differentiate, setup_context=_save)
