@@ -6,13 +6,13 @@ from torch import Tensor
 
 def _unit(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     x = x.contiguous().float()
-    scale = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    scale = (x * x).mean(-1, keepdim=True).add_(eps).rsqrt_()
     return x * scale, scale
 
 
 def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     total = x if residual is None else torch.add(x, residual, out=x.new_empty(x.shape))
-    return torch.mul(_unit(total, eps)[0], weight, out=x.new_empty(x.shape)), total
+    return _unit(total, eps)[0].mul_(weight.float()).to(x.dtype), total
 
 
 def norm_backward(
