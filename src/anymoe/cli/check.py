@@ -17,7 +17,7 @@ def check(
     code: Annotated[
         str | None,
         typer.Argument(
-            metavar="[FILE.py:FUNCTION | output_code.py]",
+            metavar="FILE.py:FUNCTION",
             help="A function that takes a device and launches kernels, or a file that torch.compile wrote. "
             "Without one, anymoe's own kernels.",
         ),
