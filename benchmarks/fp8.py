@@ -2,7 +2,7 @@
 
     python benchmarks/fp8.py --out benchmarks/data/fp8.json
 
-The FP8 training step is timed by `speed.py`.
+It also times the experts' step in a CUDA graph. `speed.py` times the eager one, and checks its results.
 """
 
 import functools
@@ -14,7 +14,8 @@ import torch
 import typer
 
 import anymoe
-from anymoe.bench.measure import describe, median_ms
+from anymoe.bench.measure import describe, graphed, median_ms
+from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS
 
 DEVICE = torch.device("cuda")
@@ -98,6 +99,17 @@ def quantizing():
     return in_turns(works)
 
 
+def graphed_step(model):
+    """Without the host, which sets the pace of a short FP8 step."""
+    call = OPERATORS["experts"].build(PRESETS[model], TOKENS[model], torch.bfloat16, DEVICE)
+    leaves, upstream = [tensor for tensor in call.args if tensor.requires_grad], torch.randn_like(call.args[0])
+
+    def step(precision):
+        return graphed(lambda: torch.autograd.grad(call(precision=precision), leaves, upstream))
+
+    return in_turns({"anymoe": step("fp8_rowwise"), "anymoe bf16": step(None)})
+
+
 def shorten_torchao():
     """Keep a few likely winners of the search over 36 tiles that its backward pass would start."""
     from torchao.prototype.moe_training.kernels import jagged_float8_scales
@@ -115,6 +127,7 @@ def main(out: Path = Path("fp8.json")):
     report = describe(DEVICE)
     jobs = {f"gemm_ms, {model}": functools.partial(gemm, model) for model in TOKENS}
     jobs["quantize_groups_ms"] = quantizing
+    jobs |= {f"graphed_step_ms, {model}": functools.partial(graphed_step, model) for model in TOKENS}
     jobs |= {f"gemm_step_ms, {model}": functools.partial(differentiable_gemm, model) for model in TOKENS}
     for name, job in jobs.items():
         try:

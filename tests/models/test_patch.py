@@ -43,6 +43,15 @@ class TestBothWaysIn:
         assert_close(model(TOKENS).logits, expected, **CLOSE)
         assert len(calls) == 1
 
+    def test_fp8_is_near_eager_and_can_be_turned_off(self, tiny, family):
+        model = tiny(family)
+        expected = model(TOKENS).logits
+        got = anymoe.patch(model, precision="fp8_rowwise")(TOKENS).logits
+        assert 1e-3 < (got - expected).norm() / expected.norm() < 0.1
+        with pytest.raises(ValueError, match="precision is 'fp8'"):
+            anymoe.patch(model, precision="fp8")
+        assert_close(anymoe.patch(model)(TOKENS).logits, expected, **CLOSE)
+
     def test_a_saved_model_is_the_stock_one(self, tiny, tmp_path, family):
         model = tiny(family)
         model.save_pretrained(tmp_path / "stock")

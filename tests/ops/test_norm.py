@@ -133,14 +133,11 @@ def test_autocast_changes_nothing(device):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("waves", [1, 2])
 @pytest.mark.parametrize("width", [96, 8208])
-def test_programs_that_take_many_tiles(device, monkeypatch, width, waves):
+def test_programs_that_take_many_tiles(device, width):
     from anymoe.kernels import norm_tiles
     from anymoe.kernels.device import assume_target, current_target
 
-    monkeypatch.setattr(norm_tiles, "_WAVES", waves)
-    monkeypatch.setattr(norm_tiles, "_WAVE_TILES", 2)
     rows = 11 * norm_tiles.backward_tile(current_target(), width, 6, True).rows - 1
     with assume_target(dataclasses.replace(current_target(), processors=2)):
         assert_matches_reference(norm_call(device, rows, width))

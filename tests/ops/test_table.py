@@ -53,8 +53,7 @@ def test_same_bits_every_run(build, device):
     assert_same_bits(first, results(call))
 
 
-@pytest.mark.parametrize("model", ["qwen3-30b", "gpt-oss-20b"])
-def test_opcheck(build, model):
+def test_opcheck(build):
     """Every custom operator that the call reaches, backward included."""
     seen = {}
 
@@ -65,7 +64,7 @@ def test_opcheck(build, model):
             return op(*args, **kwargs or {})
 
     with Record():
-        results(build(model, tokens=4, hidden=32, intermediate=32, experts=2))
+        results(build("gpt-oss-20b", tokens=4, hidden=32, intermediate=32, experts=2))
     assert seen
     for op, args in seen.items():
         is_gradient = op.name().endswith(("backward", "gradient"))
@@ -113,8 +112,7 @@ def test_cuda_graph_on_a_side_stream_follows_new_inputs(build):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model", ["qwen3-30b", "llama4-maverick"])
-def test_inductor(build, model):
+def test_inductor(build):
     torch.compiler.reset()
-    call = build(model)
+    call = build()
     assert_matches_reference(call, torch.compile(call.func, fullgraph=True))

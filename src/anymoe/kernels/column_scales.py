@@ -8,14 +8,14 @@ from anymoe.kernels.blocks import aligned, at, cdiv, span, strided
 from anymoe.kernels.scaling import magnitude, scales_kernel
 from anymoe.kernels.schedule import Schedule
 
-_COLS, _WARPS = 128, 8
+_COLS, _WARPS = 128, 4
+_MOST_PROGRAMS = 2**22  # AMD launches at most 2^32 threads
 
 
 @triton.jit
-def place(tiles, col_blocks, GATHERS: tl.constexpr):
-    """This program's tile and block of columns. A gather, which reads each token k times, goes stripe by stripe."""
-    program = tl.program_id(0)
-    return (program % tiles, program // tiles) if GATHERS else (program // col_blocks, program % col_blocks)
+def place(job, tiles, col_blocks, GATHERS: tl.constexpr):
+    """A job's tile and block of columns. A gather, which reads each token k times, goes stripe by stripe."""
+    return (job % tiles, job // tiles) if GATHERS else (job // col_blocks, job % col_blocks)
 
 
 @triton.jit
@@ -34,11 +34,13 @@ def column_amax_kernel(
     x, order, table, total, largest, tiles, width, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
 ):
     """`largest[g, c] = max |x[rows of g, c]|`. An integer maximum gives the same bits in any order."""
-    tile, col_block = place(tiles, tl.cdiv(width, COLS), order is not None)
-    if tile < tl.load(total):
-        col = span(col_block, COLS)
-        group, block = load_tile(x, order, table, tile, col, width, TOP_K, ROWS)
-        tl.atomic_max(largest + at(group, width) + col, tl.max(magnitude(block), 0), col < width, sem="relaxed")
+    col_blocks = tl.cdiv(width, COLS)
+    for job in range(tl.program_id(0), tiles * col_blocks, tl.num_programs(0)):
+        tile, col_block = place(job, tiles, col_blocks, order is not None)
+        if tile < tl.load(total):
+            col = span(col_block, COLS)
+            group, block = load_tile(x, order, table, tile, col, width, TOP_K, ROWS)
+            tl.atomic_max(largest + at(group, width) + col, tl.max(magnitude(block), 0), col < width, sem="relaxed")
 
 
 def column_scales(
@@ -47,8 +49,8 @@ def column_scales(
     """The multipliers that quantize x to q's type, and the scales that undo them. Both are [G, width]."""
     width, top_k = x.shape[1], 1 if order is None else len(order) // len(x)
     largest = x.new_zeros(len(tiles.offsets) - 1, width, dtype=torch.int32)
-    cols = _COLS if x.stride(1) == 1 and aligned(x) else 32
-    column_amax_kernel[(len(tiles.table) * cdiv(width, cols),)](
+    cols = _COLS if x.stride(1) == 1 and aligned(x) else 16
+    column_amax_kernel[(min(len(tiles.table) * cdiv(width, cols), _MOST_PROGRAMS),)](
         strided(x), order, tiles.table, tiles.total, largest, len(tiles.table), width, top_k, tiles.rows, cols,
         num_warps=_WARPS,
     )  # fmt: skip

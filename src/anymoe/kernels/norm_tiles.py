@@ -18,8 +18,6 @@ class NormTile(NamedTuple):
 _WIDEST, _LEAST, _THREAD = 16_384, 2048, 16
 # Backward: one program fills a processor's registers, with so many elements on so many threads.
 _TILE, _THREADS, _STAGES = 8192, 512, 3
-# Backward: the most programs that a processor runs in turn, and the least tiles that make a further one pay.
-_WAVES, _WAVE_TILES = 1, 64
 _PIECE = 4096  # of a row that does not stay in registers
 
 
@@ -45,5 +43,4 @@ def backward_tile(target: Target, width: int, element_bytes: int, aligned: bool)
 
 def backward_programs(target: Target, tiles: int, pieces: int) -> int:
     """How many programs share the `tiles` of each of a row's `pieces`. Each writes a partial weight gradient."""
-    wave = max(target.processors // pieces, 1)
-    return min(tiles, wave * max(min(tiles // (wave * _WAVE_TILES), _WAVES), 1))
+    return min(tiles, max(target.processors // pieces, 1))

@@ -13,14 +13,14 @@ from anymoe.kernels.column_scales import column_scales, load_tile, place
 from anymoe.kernels.schedule import Schedule
 from anymoe.scaled import Scaled
 
-_COLS, _WARPS = 64, 4
+_COLS, _WARPS = 128, 8
 
 
 @triton.jit(do_not_specialize=["tiles"])
 def quantize_chunks_kernel(
     x, order, table, total, multipliers, q, tiles, width, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
 ):
-    tile, col_block = place(tiles, tl.cdiv(width, COLS), order is not None)
+    tile, col_block = place(tl.program_id(0), tiles, tl.cdiv(width, COLS), order is not None)
     if tile < tl.load(total):
         col = span(col_block, COLS)
         group, block = load_tile(x, order, table, tile, col, width, TOP_K, ROWS)
@@ -34,7 +34,7 @@ def quantize_chunks(x: torch.Tensor, order: torch.Tensor | None, tiles: Schedule
     width, top_k = x.shape[1], 1 if order is None else len(order) // len(x)
     q = x.new_empty(len(tiles.table), width, tiles.rows, dtype=fp8)
     multipliers, scales = column_scales(x, order, tiles, q, False)
-    cols = _COLS if x.stride(1) == 1 and aligned(x) else 16
+    cols = _COLS if x.stride(1) == 1 and aligned(x) else 32
     quantize_chunks_kernel[(len(q) * cdiv(width, cols),)](
         strided(x), order, tiles.table, tiles.total, multipliers, q, len(q), width, top_k, tiles.rows, cols,
         num_warps=_WARPS,

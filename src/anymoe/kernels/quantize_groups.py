@@ -9,7 +9,7 @@ from anymoe.kernels.column_scales import column_scales
 from anymoe.kernels.schedule import schedule
 from anymoe.scaled import Scaled
 
-_ROWS, _COLS, _WARPS = 128, 64, 4
+_ROWS, _COLS, _WARPS = 128, 64, 8
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -21,12 +21,19 @@ def quantize_groups_kernel(
     The tiles ignore the groups' bounds, which keeps their one-byte stores aligned and wide.
     """
     col_blocks = tl.cdiv(width, COLS)
-    row, col = span(tl.program_id(0) // col_blocks, ROWS), span(tl.program_id(0) % col_blocks, COLS)[None, :]
-    group, row = tl.load(group_of_row + row, row < rows, other=groups)[:, None], row[:, None]
-    live = (group < groups) & (col < width)
-    block = tl.load(x[0] + at(row, x[1]) + at(col, x[2]), live, other=0.0).to(tl.float32)
-    block *= tl.load(multipliers + at(group, width) + col, live, other=0.0)
-    tl.store(q + at(col, rows) + row, block.to(q.dtype.element_ty), (row < rows) & (col < width))
+    top, col = at(tl.program_id(0) // col_blocks, ROWS), span(tl.program_id(0) % col_blocks, COLS)
+    row = top + tl.arange(0, ROWS)
+    inside = (row < rows)[:, None] & (col < width)[None, :]
+    block = tl.load(x[0] + at(row, x[1])[:, None] + at(col, x[2])[None, :], inside, other=0.0).to(tl.float32)
+
+    first, last = tl.load(group_of_row + top), tl.load(group_of_row + tl.minimum(top + ROWS, rows) - 1)
+    if (first == last) & (first < groups):  # most tiles lie within one group
+        block *= tl.load(multipliers + at(first, width) + col, col < width, other=0.0)[None, :]
+    else:
+        group = tl.load(group_of_row + row, row < rows, other=groups)[:, None]
+        live = inside & (group < groups)
+        block = tl.where(live, block * tl.load(multipliers + at(group, width) + col[None, :], live, other=0.0), 0.0)
+    tl.store(q + at(col, rows)[None, :] + row[:, None], block.to(q.dtype.element_ty), inside)
 
 
 def quantize_groups(x: torch.Tensor, offsets: torch.Tensor, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:

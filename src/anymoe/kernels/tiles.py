@@ -29,7 +29,7 @@ class Tiles(NamedTuple):
 
 
 _HOPPER = Tiles(Tile(128, 256, 64, 8, 3), Tile(16, 64, 128, 4, 4))
-_SMALL_NVIDIA = Tiles(Tile(128, 128, 32, 4, 4), Tile(16, 64, 128, 4, 3))
+_SMALL_NVIDIA = Tiles(Tile(128, 128, 32, 8, 4), Tile(16, 64, 128, 4, 3))
 _CDNA = Tiles(Tile(128, 128, 64, 8, 2), Tile(16, 64, 128, 4, 2))
 _RDNA = Tiles(Tile(128, 64, 32, 8, 2), Tile(16, 64, 64, 4, 2))
 

@@ -10,6 +10,7 @@ from anymoe.models.gates import find_gate
 from anymoe.ops.experts import experts
 
 NAME = "anymoe"
+PRECISION = "_anymoe_precision"  # the attribute in which `patch` leaves it on an experts module
 
 
 def projections(module: Any) -> tuple[str, str]:
@@ -46,6 +47,7 @@ def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         gate_up_bias=getattr(module, f"{first}_bias") if module.has_bias else None,
         down_bias=getattr(module, f"{second}_bias") if module.has_bias else None,
         interleaved=interleaved,
+        precision=getattr(module, PRECISION, None),
     )
 
 

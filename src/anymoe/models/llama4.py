@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from anymoe.models.gates import plain_gate
+from anymoe.models.interface import PRECISION
 from anymoe.ops.experts import experts
 
 
@@ -15,7 +16,10 @@ class SparseLlama4Experts(Llama4TextExperts):
 
     def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
         gate_up, down = self.gate_up_proj.mT, self.down_proj.mT
-        return experts(hidden_states, ids, weights, gate_up, down, activation=plain_gate(self), weight_input=True)
+        gate, precision = plain_gate(self), getattr(self, PRECISION)
+        return experts(
+            hidden_states, ids, weights, gate_up, down, activation=gate, weight_input=True, precision=precision
+        )
 
 
 class SparseLlama4Moe(Llama4TextMoe):

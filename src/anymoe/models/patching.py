@@ -8,18 +8,20 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from anymoe.models import llama4
-from anymoe.models.interface import NAME, projections
+from anymoe.models.interface import NAME, PRECISION, projections
 from anymoe.models.norms import replace_norm
+from anymoe.ops.arguments import wants_fp8
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, *, norms: bool = True) -> Model:
+def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> Model:
     """Make a transformers model run its routed experts on anymoe, in place, and return it.
 
     Routers, shared experts, parameters and state-dict keys stay as they are.
 
     Args:
+        precision: "fp8_rowwise" runs the experts' products in FP8. Patching again changes it.
         norms: also run the RMSNorm layers whose formula anymoe knows.
 
     Raises:
@@ -27,10 +29,13 @@ def patch(model: Model, *, norms: bool = True) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module; anymoe.load takes a name")
+    wants_fp8(precision)
     found = find_experts(model)
     for name, module in found.items():
         _check_weights(name, module)
 
+    for module in found.values():
+        setattr(module, PRECISION, precision)
     for module in model.modules():
         if llama4.replaceable(module):
             llama4.replace(module)
