@@ -58,7 +58,7 @@ def compile_peers(peer: list[str] = TRAINERS):
     """Compile the peers' kernels. Nothing is timed, and no choice of tile is kept."""
     jobs = [("SonicMoE", "granite-1b", 2000, tile) for tile in peers.SONIC_TILES[1:]]
     jobs += [("torch.compile", model, None) for model in TOKENS]
-    jobs += [(name, model, None) for name in ("Liger", "anymoe FP8") for model in TOKENS]
+    jobs += [("Liger", model, 2048) for model in TOKENS]
     spawn = multiprocessing.get_context("spawn")
     processes = [spawn.Process(target=warm, args=job) for job in jobs if job[0] in peer]
     for process in processes:

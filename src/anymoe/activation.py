@@ -30,6 +30,8 @@ class Activation:
             raise ValueError(f"function is {self.function!r}, but must be one of {', '.join(FUNCTIONS)}")
         if self.limit is not None and not 0 < self.limit < math.inf:
             raise ValueError(f"limit is {self.limit}, but must be a positive finite number or None")
+        if not (abs(self.alpha) < math.inf and abs(self.up_offset) < math.inf):
+            raise ValueError(f"alpha is {self.alpha} and up_offset is {self.up_offset}, but both must be finite")
         if self.alpha != 1 and self.function != "silu":
             raise ValueError(f"alpha is {self.alpha}, but must be 1 for {self.function!r}: only 'silu' has a slope")
         if self.up_offset != 0 and not self.gated:

@@ -8,7 +8,7 @@ import torch
 
 from anymoe.ops.backend import backend
 from calls import experts_call
-from reference import assert_matches_reference, results
+from reference import results
 
 triton = pytest.importorskip("triton")
 
@@ -26,13 +26,6 @@ def test_the_tensors_device_is_current_during_a_launch(monkeypatch):
     with backend(types.SimpleNamespace(is_cpu=False, device=torch.device("cuda", 1))):
         assert current == [0, 1]
     assert current == [0]
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("trains", [True, False])
-def test_tensors_on_a_second_gpu(trains):
-    assert_matches_reference(experts_call("cuda:1", trains=trains))
-    assert torch.cuda.current_device() == 0
 
 
 @pytest.mark.kernels

@@ -33,6 +33,7 @@ def empty(*shape, dtype=torch.bfloat16, device="cpu"):
         ({"gate_up_bias": empty(4, 64)}, ValueError, r"gate_up_bias has shape \[4, 64\], but must be \[4, 128\]"),
         ({"down_bias": empty(64)}, ValueError, r"down_bias has shape \[64\], but must be \[4, 64\]"),
         ({"activation": "swish"}, ValueError, "activation is 'swish', but must be .* swiglu"),
+        ({"activation": torch.tanh, "interleaved": True}, ValueError, "interleaved is True"),
         ({"activation": "relu"}, ValueError, r"gate_up has shape \[4, 128, 64\], but must be \[4, 64, 64\]"),
         ({"activation": torch.tanh}, ValueError, r"the result of activation has shape \[32, 128\], .* \[32, 64\]"),
     ],
@@ -61,6 +62,7 @@ def test_grouped_mm(changes, error, message):
     [
         ({"top_k": 0}, "top_k is 0, but must be from 1 to the 8 experts"),
         ({"top_k": 3, "groups": 4, "top_groups": 1}, "top_k is 3, but must be from 1 to the 2 experts"),
+        ({"top_k": None}, "top_k is None, but must be an integer"),
         ({"score": "relu"}, "score is 'relu'"),
         ({"group_score": "sum"}, "group_score is 'sum'"),
         ({"groups": 3}, "groups is 3, but must divide the 8 experts"),
@@ -71,7 +73,7 @@ def test_grouped_mm(changes, error, message):
     ],
 )
 def test_route(changes, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         replace(functools.partial(anymoe.route, empty(4, 8), 2), **changes)()
 
 
@@ -79,6 +81,7 @@ def test_route(changes, message):
     ("fields", "message"),
     [
         ({"function": "swish"}, "function is 'swish'"),
+        ({"alpha": torch.inf}, "alpha is inf"),
         ({"limit": 0}, "limit is 0"),
         ({"function": "gelu", "alpha": 2}, "alpha is 2"),
         ({"gated": False, "up_offset": 1}, "up_offset is 1"),

@@ -204,6 +204,18 @@ def test_backward_can_run_twice_and_take_the_gradient_of_a_sum(device):
     assert_same_bits(dict(enumerate(first)), dict(enumerate(torch.autograd.grad(y, leaves, torch.ones_like(y)))))
 
 
+@pytest.mark.parametrize("changes", [{"precision": "fp8_rowwise"}, {"activation": "relu"}], ids=["fp8", "callable"])
+def test_an_undefined_gradient(changes):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    call = experts_call("cpu", activation=changes.get("activation", "swiglu"))
+    y = call(activation=Stop.apply) if "activation" in changes else Stop.apply(call(**changes))
+    y.sum().backward()
+    assert call.args[0].grad is None
+
+
 def test_reentrant_checkpointing(device):
     call = experts_call(device)
     leaves = [tensor for tensor in call.args if tensor.requires_grad]

@@ -125,14 +125,23 @@ def test_blocks_of_zeros_as_input_weight_and_gradient(device):
     assert all(torch.equal(result, sparse) for result in (c, a.grad, b.grad[0]))
 
 
-@pytest.mark.gpu
 def test_a_long_sum_of_like_signed_terms_keeps_growing(device):
-    rows = 65_536
-    a, b = torch.ones(rows, 128, device=device).bfloat16(), torch.ones(1, 128, 128, device=device).bfloat16()
-    anymoe.grouped_mm(
-        a, b.requires_grad_(), torch.tensor([rows], device=device), precision="fp8_rowwise"
-    ).sum().backward()
-    torch.testing.assert_close(b.grad, torch.full_like(b, rows))
+    """One long group among many short ones: the average length tells nothing of it."""
+    sizes = [2, 65_536 if device.type == "cuda" else 4100, *[0] * 30, 3]
+    width = 256 if device.type == "cuda" else 16
+    call = in_fp8(grouped_mm_call(device, sizes, depth=width, cols=width))
+    a, b, _ = call.args
+    a.detach_().fill_(1)
+    call().sum().backward()
+    torch.testing.assert_close(b.grad, torch.tensor(sizes).to(b)[:, None, None].expand_as(b))
+
+
+def test_nan_reaches_no_other_token_and_no_other_expert(device):
+    call = in_fp8(experts_call(device, ids=[[0], [1], [0], [1]], experts=2))
+    call.args[0].detach()[2, 5] = torch.nan
+    got = results(call)
+    assert got["output 0"].isnan().any(1).tolist() == [False, False, True, False]
+    assert got["gradient of 3"].isnan().flatten(1).any(1).tolist() == [True, False]
 
 
 @pytest.mark.kernels

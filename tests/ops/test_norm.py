@@ -125,6 +125,14 @@ def test_inference_gives_the_bits_of_training_and_tracers_still_see_it(device, a
     assert list(operators.seen) == [f"anymoe::{call.func.__name__}"]
 
 
+def test_autocast_promotes_onto_an_fp32_residual():
+    x, residual, weight = torch.randn(3, 16).bfloat16(), torch.randn(3, 16), torch.randn(16)
+    with torch.autocast("cpu", torch.bfloat16):
+        y, total = anymoe.add_rms_norm(x, residual, weight)
+    assert torch.equal(total, x + residual)
+    assert torch.equal(y, anymoe.rms_norm(total, weight))
+
+
 def test_autocast_changes_nothing(device):
     call = norm_call(device, 5, 96, dtype=torch.float32)
     with torch.autocast(device.type, torch.bfloat16):

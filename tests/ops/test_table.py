@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from anymoe.ops.table import OPERATORS
@@ -80,6 +80,26 @@ def test_one_compiled_graph_for_all_token_counts(build):
         call = build("gpt-oss-20b", tokens, experts=5, hidden=96, intermediate=80)
         with torch.compiler.set_stance("fail_on_recompile" if place else "default"):
             assert_matches_reference(call, compiled)
+
+
+def test_inference_mode(build):
+    call = build(tokens=4)
+    with torch.no_grad():
+        expected = tree_leaves(call())
+    with torch.inference_mode():
+        assert_same_bits(dict(enumerate(tree_leaves(call()))), dict(enumerate(expected)))
+
+
+def test_forward_mode_is_refused_rather_than_zero(build):
+    first, *rest = (call := build()).args
+    with pytest.raises(NotImplementedError, match="has a tangent"):
+        torch.func.jvp(lambda x: call.func(x, *rest, **call.keywords), (first.detach(),), (first.detach(),))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_second_gpu(build):
+    assert_matches_reference(moved(build(), "cuda:1"))
+    assert torch.cuda.current_device() == 0
 
 
 def test_activation_checkpointing(build):

@@ -29,7 +29,7 @@ def pytorch_experts(
 
     def project(rows: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
         rows = F.grouped_mm(rows, stack.mT, offs=ends)
-        return rows if bias is None else rows + bias[experts]
+        return rows if bias is None else rows + bias.float()[experts].to(rows.dtype)  # sums its gradient in fp32
 
     rows = x[order // ids.shape[1]]
     if weight_input:

@@ -52,6 +52,7 @@ def activation_backward_kernel(
         largest = tl.maximum(largest, magnitude(grad_gate.to(pre.dtype.element_ty)))
         total += g * value
 
+        tl.debug_barrier()  # with odd widths, a thread overwrites what another one reads
         tl.store(grad + narrow + col, weight * value, write)
         if ACT.interleaved:
             both = tl.join(grad_gate, grad_up).reshape(ROWS, 2 * COLS)

@@ -16,7 +16,7 @@ from anymoe.kernels.tiles import Tile, gemm_tile
 from anymoe.scaled import Operand, unpack
 
 # Hopper's FP8 tensor cores keep about 14 bits of a running sum, so a long sum of like-signed terms stops growing.
-# Past this many rows a group, on average, the sum moves to fp32 after every step, which needs a second accumulator.
+# In a group of more rows than this, the sum moves to fp32 after every step, which needs a second accumulator.
 _LONGEST_FAST_SUM = 4096
 
 
@@ -41,46 +41,65 @@ def _store(c, group, row, col, M, N, block):
         store_rows((c[0] + at(group, c[1]), c[2], c[3]), row, M - row, col, N, block)
 
 
+@triton.jit
+def _sum_tile(
+    a, b, a_scales, b_scales, c, group, start, count, row_tile, col_tile, M, N,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    row, col = row_tile * ROWS, col_tile * COLS
+    total = tl.zeros((ROWS, COLS), tl.float32)
+    steps = tl.maximum(tl.cdiv(count, DEPTH) if a_scales is None else count, 1)
+    tl.assume(steps > 0)  # Triton flattens only loops that it knows to run; an empty group loads zeros
+    for step in range(steps):
+        if a_scales is None:
+            left = load_rows_transposed(a, start, count, step * DEPTH, row, M, DEPTH, ROWS)
+            right = load_rows(b, start, count, step * DEPTH, col, N, DEPTH, COLS)
+        else:
+            left, right = _load_chunks(a, b, start, count, step, row, col, M, N, ROWS, COLS, DEPTH)
+        total = dot(left, right, total, PRECISION)
+    if a_scales is not None:
+        rows, cols = span(row_tile, ROWS), span(col_tile, COLS)
+        by_row, by_col = (a_scales + at(group, M), 1), (b_scales + at(group, N), 1)
+        total = scale_product(total, by_row, rows, rows < M, by_col, cols, cols < N)
+
+    low, high = halves(total)
+    _store(c, group, row, col, M, N, low)
+    _store(c, group, row, col + COLS // 2, M, N, high)
+
+
 @triton.jit(do_not_specialize=["groups"])
 def ragged_reduction_kernel(
-    a, b, a_scales, b_scales, c, offsets, groups, M, N,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, PERSIST: tl.constexpr,
+    a, b, a_scales, b_scales, c, offsets, groups, M, N, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr, LONGEST: tl.constexpr, PERSIST: tl.constexpr,
 ):  # fmt: skip
     """`c[g] = a[rows of g].T @ b[rows of g]` for a [R,M] and b [R,N]. With scales, `offsets` counts FP8 chunks.
 
     One program sums a tile over all of its group's rows, so there are no atomics and an empty group stores zeros.
+    A group of more than `LONGEST` chunks gets zeros too, for a second, "promoted" launch that sums only such groups.
     """
     row_tiles, col_tiles = tl.cdiv(M, ROWS), tl.cdiv(N, COLS)
     per_group = row_tiles * col_tiles
     for tile in tl.range(tl.program_id(0), groups * per_group, tl.num_programs(0), flatten=PERSIST):
         group = tile // per_group
-        row_tile, col_tile = swizzle(tile % per_group, row_tiles, col_tiles)
-        row, col = row_tile * ROWS, col_tile * COLS
         start = tl.load(offsets + group)
         count = tl.load(offsets + group + 1) - start
-
-        total = tl.zeros((ROWS, COLS), tl.float32)
-        steps = tl.maximum(tl.cdiv(count, DEPTH) if a_scales is None else count, 1)
-        tl.assume(steps > 0)  # Triton flattens only loops that it knows to run; an empty group loads zeros
-        for step in range(steps):
-            if a_scales is None:
-                left = load_rows_transposed(a, start, count, step * DEPTH, row, M, DEPTH, ROWS)
-                right = load_rows(b, start, count, step * DEPTH, col, N, DEPTH, COLS)
-            else:
-                left, right = _load_chunks(a, b, start, count, step, row, col, M, N, ROWS, COLS, DEPTH)
-            total = dot(left, right, total, PRECISION)
-        if a_scales is not None:
-            rows, cols = span(row_tile, ROWS), span(col_tile, COLS)
-            by_row, by_col = (a_scales + at(group, M), 1), (b_scales + at(group, N), 1)
-            total = scale_product(total, by_row, rows, rows < M, by_col, cols, cols < N)
-
-        low, high = halves(total)
-        _store(c, group, row, col, M, N, low)
-        _store(c, group, row, col + COLS // 2, M, N, high)
+        if LONGEST is not None and PRECISION != "promoted":
+            count = tl.where(count > LONGEST, 0, count)
+        if PRECISION != "promoted" or count > LONGEST:
+            row_tile, col_tile = swizzle(tile % per_group, row_tiles, col_tiles)
+            _sum_tile(
+                a, b, a_scales, b_scales, c, group, start, count, row_tile, col_tile, M, N, ROWS, COLS, DEPTH, PRECISION
+            )
 
 
 def _launch(
-    left: Operand, right: Operand, c: torch.Tensor, offsets: torch.Tensor, tile: Tile, precision: str
+    left: Operand,
+    right: Operand,
+    c: torch.Tensor,
+    offsets: torch.Tensor,
+    tile: Tile,
+    precision: str,
+    longest: int | None = None,
 ) -> torch.Tensor:
     (a, a_scales, _), (b, b_scales, _), (G, M, N) = unpack(left), unpack(right), c.shape
     target = current_target()
@@ -91,7 +110,8 @@ def _launch(
     ragged_reduction_kernel[(programs,)](
         blocks.ragged(a, a_block, descriptors), blocks.ragged(b, b_block, descriptors), a_scales, b_scales,
         TensorDescriptor.from_tensor(c, [1, tile.rows, tile.cols // 2]) if descriptors else blocks.strided(c),
-        offsets, G, M, N, *tile.block, precision, descriptors, num_warps=tile.warps, num_stages=tile.stages,
+        offsets, G, M, N, *tile.block, precision, longest, descriptors and precision != "promoted",
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c
 
@@ -120,9 +140,14 @@ def ragged_reduction_fp8(
     rows = len(a if a_order is None else a_order)
     if c.numel() == 0 or rows == 0:
         return c.zero_()
-    promotes = rows > _LONGEST_FAST_SUM * len(c)
-    cols = min(b.shape[1], 128) if promotes else b.shape[1]
-    tile = gemm_tile(current_target(), fp8, a.shape[1], cols, blocks.aligned(c), c.dtype)
+    target = current_target()
+    tile = gemm_tile(target, fp8, a.shape[1], b.shape[1], blocks.aligned(c), c.dtype)
     chunks = schedule(offsets, rows, tile.depth)
-    left, right = quantize_chunks(a, a_order, chunks, fp8), quantize_chunks(b, b_order, chunks, fp8)
-    return _launch(left, right, c, chunks.offsets, tile, "promoted" if promotes else "ieee")
+    operands = quantize_chunks(a, a_order, chunks, fp8), quantize_chunks(b, b_order, chunks, fp8), c, chunks.offsets
+    if target.name != "sm_90":
+        return _launch(*operands, tile, "ieee")
+    longest = _LONGEST_FAST_SUM // tile.depth
+    _launch(*operands, tile, "ieee", longest)
+    if rows > _LONGEST_FAST_SUM:
+        _launch(*operands, tile._replace(cols=min(tile.cols, 128)), "promoted", longest)
+    return c

@@ -36,7 +36,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """The norm of x [..., H]; with a `residual`, the norm of their sum and the sum."""
-        if x.shape[-1:] != (self.hidden,):
+        if isinstance(x, Tensor) and x.shape[-1:] != (self.hidden,):
             raise ValueError(f"x has shape {list(x.shape)}, but must have shape [..., {self.hidden}]")
         if residual is None:
             return rms_norm(x, self.weight, self.eps)

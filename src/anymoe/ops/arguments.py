@@ -1,10 +1,12 @@
 """Checks and casts that the public functions share. Each error names the argument, what it got and what it needs."""
 
+import numbers
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
@@ -24,6 +26,14 @@ def check_tensor(
         raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {' or '.join(map(str, dtypes))}")
     if like is not None and tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device} with the first argument")
+    if forward_ad.unpack_dual(tensor).tangent is not None:  # a custom operator would drop it without a word
+        raise NotImplementedError(f"{name} has a tangent, but anymoe has no forward-mode derivatives")
+
+
+def check_integers(**values: int) -> None:
+    for name, value in values.items():
+        if not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+            raise TypeError(f"{name} is {value!r}, but must be an integer")
 
 
 def check_counts(name: str, rows: int, stack_name: str, groups: int) -> None:

@@ -35,7 +35,7 @@ def experts(
         gate_up: [E,2I,H], or [E,I,H] when the activation has no gate. Pass weights stored the other way as `.mT`.
         down: [E,H,I].
         activation: a name or an `Activation`, which is fused; or a function from [rows, gate_up.shape[1]] to
-            [rows, I] that treats each row alone.
+            [rows, I] that treats each row alone. Skipped slots reach it as rows of zeros.
         gate_up_bias: [E,2I], or [E,I].
         down_bias: [E,H], added before the weighting.
         interleaved: gate and up rows alternate in `gate_up`; otherwise the gate half comes first.
@@ -49,6 +49,8 @@ def experts(
     gate_up_bias, down_bias = (None if bias is None else autocast(bias) for bias in (gate_up_bias, down_bias))
     if not callable(activation):
         activation = find_activation(activation)
+    elif interleaved:
+        raise ValueError("interleaved is True, but must be False for a callable activation, which splits its own input")
     _check(x, ids, weights, gate_up, down, activation, gate_up_bias, down_bias)
 
     options = (gate_up, down, activation, gate_up_bias, down_bias, interleaved, wants_fp8(precision))

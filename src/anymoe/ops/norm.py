@@ -28,8 +28,15 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
-    """`rms_norm(total, weight, eps)` and `total = x + residual`, in one pass. `residual` has x's shape and dtype."""
+    """`rms_norm(total, weight, eps)` and `total = x + residual`, in one pass. `residual` has x's shape.
+
+    It also has x's dtype, except under autocast, where the two are promoted as in an addition.
+    """
     _check(x, weight, eps)
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        check_tensor("residual", residual, x.shape, FLOATS, x)
+        dtype = torch.promote_types(x.dtype, residual.dtype)
+        x, residual = x.to(dtype), residual.to(dtype)
     check_tensor("residual", residual, x.shape, (x.dtype,), x)
     return (_add_and_normalize if _unobserved(x, residual, weight) else _add_rms_norm)(x, residual, weight, float(eps))
 
@@ -57,7 +64,9 @@ def _unobserved(*tensors: Tensor) -> bool:
         return False
     trains = torch.is_grad_enabled()
     return all(
-        type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not (trains and tensor.requires_grad)
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and not (tensor.is_meta or tensor.is_neg())
+        and not (trains and tensor.requires_grad)
         for tensor in tensors
     )
 

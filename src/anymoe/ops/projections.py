@@ -89,8 +89,10 @@ def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -
     ctx.set_materialize_grads(False)
 
 
-def _differentiate_up(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate_up(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
+    if grad is None:
+        return (None,) * len(needs)
     return passes.needed(_up_backward(grad, *ctx.saved_tensors, ctx.fp8, needs[0], needs[2]), needs)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymoe.ops.arguments import FLOATS, INTEGERS, check_counts, check_tensor, offsets_from_ends
+from anymoe.ops.arguments import FLOATS, INTEGERS, check_counts, check_integers, check_tensor, offsets_from_ends
 from anymoe.ops.backend import backend
 from anymoe.scaled import DIALECTS, Scaled
 
@@ -47,6 +47,7 @@ def quantize_groups(
     """
     check_tensor("x", x, ("M", "N"), FLOATS)
     check_tensor("offs", offs, ("G",), INTEGERS, x)
+    check_integers(dim=dim)
     if dim not in (0, 1, -2, -1):
         raise ValueError(f"dim is {dim!r}, but must be 0 or 1")
     check_counts("x", x.shape[dim], "offs", offs.shape[0])

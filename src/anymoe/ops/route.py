@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymoe.ops.arguments import FLOATS, check_tensor
+from anymoe.ops.arguments import FLOATS, check_integers, check_tensor
 from anymoe.ops.backend import backend
 
 MOST_EXPERTS = 8192  # one token's scores stay in registers
@@ -29,7 +29,7 @@ def route(
         logits: [T,E].
         top_k: experts per token.
         score: "softmax" or "sigmoid", computed in fp32.
-        renormalize: make each token's weights sum to 1, before `scale`.
+        renormalize: divide each token's weights by their sum plus 1e-20, before `scale`.
         bias: [E], added to the scores for the choice alone. It gets no gradient.
         groups: the number of equal, consecutive groups that the experts form.
         top_groups: choose only within each token's best so many groups; None for all.
@@ -40,6 +40,7 @@ def route(
         int64 ids and fp32 weights, both [T, top_k], best first.
     """
     check_tensor("logits", logits, ("T", "E"), FLOATS)
+    check_integers(top_k=top_k, groups=groups, top_groups=1 if top_groups is None else top_groups)
     experts = logits.shape[1]
     if bias is not None:
         check_tensor("bias", bias, (experts,), FLOATS, logits)

@@ -109,8 +109,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
+    if grad is None:
+        return (None,) * len(needs)
     return passes.needed(_backward(grad, *ctx.saved_tensors, ctx.activation, list(needs[:6])), needs)
 
 
