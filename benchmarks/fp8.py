@@ -86,7 +86,10 @@ def differentiable_gemm(model):
 
 
 def quantizing():
-    """[65536, 7168] in 32 equal groups, the only sizes at which all of torchao's values are right."""
+    """[65536, 7168] in 32 equal groups, the only sizes at which all of torchao's values are right.
+
+    A call this short may wait for the host, so each is also timed in a CUDA graph.
+    """
     from torchao.prototype.moe_training.kernels import triton_fp8_per_group_colwise_scales as torchao_quantize
     from torchao.prototype.moe_training.utils import torch_to_float8_per_group_colwise as torchao_reference
 
@@ -96,7 +99,7 @@ def quantizing():
     assert torch.equal(q.view(torch.uint8), expected.view(torch.uint8))
     assert torch.equal(scales.flatten(), 1 / multipliers)
     assert_near(works["torchao"]()[0], q, 0.02)
-    return in_turns(works)
+    return in_turns(works | {f"{name}, graph": graphed(work) for name, work in works.items()})
 
 
 def graphed_step(model):

@@ -8,7 +8,6 @@ import torch
 
 from anymoe.ops.backend import backend
 from calls import experts_call
-from reference import results
 
 triton = pytest.importorskip("triton")
 
@@ -36,14 +35,16 @@ def test_the_kernels_run_and_not_the_pytorch_path(device):
 
 @pytest.mark.gpu
 def test_token_counts_add_few_compiles(device, monkeypatch):
+    call = experts_call(device, tokens=300, hidden=256, intermediate=128, experts=32, top_k=8)
+
     def run(tokens):
-        for trains in (True, False):
-            results(
-                experts_call(device, tokens=tokens, hidden=256, intermediate=128, experts=32, top_k=8, trains=trains)
-            )
+        arguments = *(tensor[:tokens] for tensor in call.args[:3]), *call.args[3:]
+        call.func(*arguments).sum().backward()
+        with torch.no_grad():
+            call.func(*arguments)
 
     compiled = []
-    for tokens in (1, 64, 100, 300):  # one of each: few rows, more of them, short tiles, full tiles
+    for tokens in (1, 30, 100, 300):  # one of each: few rows, more of them, short tiles, full tiles
         run(tokens)
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
     for tokens in range(1, 301):
