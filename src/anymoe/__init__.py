@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anymoe import check, fp8, nn
+    from anymoe import check, formats, fp8, nn, parallel
     from anymoe.activation import Activation
     from anymoe.models import load, patch
     from anymoe.ops.experts import experts
@@ -17,17 +17,19 @@ __all__ = [
     "add_rms_norm",
     "check",
     "experts",
+    "formats",
     "fp8",
     "grouped_mm",
     "load",
     "nn",
+    "parallel",
     "patch",
     "rms_norm",
     "route",
 ]
 
 # Names load on first use, so that `anymoe --help` waits for neither PyTorch nor transformers.
-_SUBPACKAGES = ("check", "fp8", "nn")
+_SUBPACKAGES = ("check", "formats", "fp8", "nn", "parallel")
 _HOMES = {
     "Activation": "activation",
     "add_rms_norm": "ops.norm",

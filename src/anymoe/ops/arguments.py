@@ -2,11 +2,14 @@
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from anymoe.formats import Packed
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
@@ -19,15 +22,28 @@ def check_tensor(
     """A string in `shape` names a dimension of any size. `like` is a tensor on the right device."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
-    sizes = zip(tensor.shape, shape, strict=False)
-    if tensor.dim() != len(shape) or any(not isinstance(wanted, str) and got != wanted for got, wanted in sizes):
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must be [{', '.join(map(str, shape))}]")
+    _check_shape(name, tensor.shape, shape)
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {' or '.join(map(str, dtypes))}")
     if like is not None and tensor.device != like.device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device} with the first argument")
     if forward_ad.unpack_dual(tensor).tangent is not None:  # a custom operator would drop it without a word
         raise NotImplementedError(f"{name} has a tangent, but anymoe has no forward-mode derivatives")
+
+
+def check_stack(name: str, stack: Tensor | Packed, shape: Sequence[int | str], x: Tensor) -> None:
+    """Weights that go with x, packed or not."""
+    if isinstance(stack, Packed):
+        _check_shape(name, stack.shape, shape)
+        check_tensor(name, stack.codes, ("E", "N", "K"), (torch.uint8,), x)
+    else:
+        check_tensor(name, stack, shape, (x.dtype,), x)
+
+
+def _check_shape(name: str, shape: torch.Size, needed: Sequence[int | str]) -> None:
+    sizes = zip(shape, needed, strict=False)
+    if len(shape) != len(needed) or any(not isinstance(wanted, str) and got != wanted for got, wanted in sizes):
+        raise ValueError(f"{name} has shape {list(shape)}, but must be [{', '.join(map(str, needed))}]")
 
 
 def check_integers(**values: int) -> None:
@@ -61,7 +77,7 @@ def wants_fp8(precision: str | None) -> bool:
     return precision is not None
 
 
-def autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Any) -> Any:
     """Cast a matrix operand as autocast would for `torch.mm`. Anything else is left for `check_tensor` to judge."""
     if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and not tensor.is_meta:
         device = tensor.device.type

@@ -1,10 +1,15 @@
-"""An activation in the forms that kernels and custom operators take."""
+"""Activations and packed weights in the forms that kernels and custom operators take."""
 
 import functools
 
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from anymoe.activation import IDENTITY, Activation, Epilogue
+from anymoe.formats import Packed
+from anymoe.formats.codes import Codes, Stack
+
+UNPACKED = ("", None, None)
 
 
 def as_epilogue(activation: Activation, interleaved: bool = False) -> Epilogue:
@@ -26,3 +31,14 @@ def decode(text: str) -> Epilogue:
         return IDENTITY
     function, gated, interleaved, paired, *numbers = text.split()
     return Epilogue(function, gated == "True", interleaved == "True", paired == "True", *map(float, numbers))
+
+
+def take_apart(stack: Tensor | Packed) -> tuple[Tensor, tuple[str, Tensor | None, Tensor | None]]:
+    """The weights or their codes; and the format, scales and global scales, which an operator takes last."""
+    if isinstance(stack, Packed):
+        return stack.codes, (stack.format, stack.scales, stack.global_scales)
+    return stack, UNPACKED
+
+
+def put_together(stack: Tensor, format: str, scales: Tensor | None, global_scales: Tensor | None) -> Stack:
+    return stack if scales is None else Codes(format, stack, scales, global_scales)

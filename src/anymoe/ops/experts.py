@@ -1,23 +1,36 @@
 """`anymoe.experts`: each token through its chosen experts, summed by weight."""
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from anymoe.activation import Activation, find_activation
-from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor, wants_fp8
-from anymoe.ops.encoding import as_epilogue, encode
+from anymoe.formats import Packed
+from anymoe.ops import plain
+from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_stack, check_tensor, wants_fp8
+from anymoe.ops.encoding import UNPACKED, as_epilogue, encode, take_apart
+from anymoe.ops.grouped_mm import grouped_mm
 from anymoe.ops.projections import project_down, project_up, sort
 from anymoe.ops.whole import forward_only, train_fp8
+
+Adapter = tuple[Tensor, Tensor]
+
+
+class _Projection(NamedTuple):
+    stack: Tensor | Packed
+    bias: Tensor | None
+    adapter: Adapter | None
 
 
 def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | Packed,
+    down: Tensor | Packed,
     *,
     activation: str | Activation | Callable[[Tensor], Tensor] = "swiglu",
     gate_up_bias: Tensor | None = None,
@@ -25,6 +38,8 @@ def experts(
     interleaved: bool = False,
     weight_input: bool = False,
     precision: str | None = None,
+    gate_up_adapter: Adapter | None = None,
+    down_adapter: Adapter | None = None,
 ) -> Tensor:
     """`y[t] = sum_j weights[t, j] * (down[e] @ activation(gate_up[e] @ x[t]))`, with `e = ids[t, j]`.
 
@@ -33,7 +48,7 @@ def experts(
         ids: [T,k], of any integer type. An id outside [0, E) is skipped, and a repeated one counts twice.
         weights: [T,k].
         gate_up: [E,2I,H], or [E,I,H] when the activation has no gate. Pass weights stored the other way as `.mT`.
-        down: [E,H,I].
+        down: [E,H,I]. Either stack may be `Packed`, and then gets no gradient.
         activation: a name or an `Activation`, which is fused; or a function from [rows, gate_up.shape[1]] to
             [rows, I] that treats each row alone. Skipped slots reach it as rows of zeros.
         gate_up_bias: [E,2I], or [E,I].
@@ -41,19 +56,21 @@ def experts(
         interleaved: gate and up rows alternate in `gate_up`; otherwise the gate half comes first.
         weight_input: weight each expert's input instead of its output, as Llama 4 does.
         precision: "fp8_rowwise" runs all the products, forward and backward, in FP8.
+        gate_up_adapter, down_adapter: `(a, b)`, [E,r,in] and [E,out,r]. The stack acts as if `b @ a` were added to it.
 
     Returns:
         [T,H], in x's dtype or autocast's.
     """
-    x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
-    gate_up_bias, down_bias = (None if bias is None else autocast(bias) for bias in (gate_up_bias, down_bias))
+    x, fp8 = autocast(x), wants_fp8(precision)
+    first = _projection("gate_up", gate_up, gate_up_bias, gate_up_adapter)
+    second = _projection("down", down, down_bias, down_adapter)
     if not callable(activation):
         activation = find_activation(activation)
     elif interleaved:
         raise ValueError("interleaved is True, but must be False for a callable activation, which splits its own input")
-    _check(x, ids, weights, gate_up, down, activation, gate_up_bias, down_bias)
+    _check(x, ids, weights, first, second, activation, fp8)
 
-    options = (gate_up, down, activation, gate_up_bias, down_bias, interleaved, wants_fp8(precision))
+    options = (first, second, activation, interleaved, fp8)
     if not weight_input:
         return _experts(x, ids, weights, *options)
     # Every slot becomes a token of its own, with one expert and a weight of 1.
@@ -63,27 +80,38 @@ def experts(
     return y if ids.shape[1] == 1 else y.view(*ids.shape, x.shape[1]).sum(1, dtype=y.dtype)
 
 
+def _projection(name: str, stack: Tensor | Packed, bias: Tensor | None, adapter: Adapter | None) -> _Projection:
+    if adapter is not None:
+        if not isinstance(adapter, (tuple, list)) or len(adapter) != 2:
+            raise TypeError(f"{name}_adapter is a {type(adapter).__name__}, but must be a pair of tensors (a, b)")
+        adapter = autocast(adapter[0]), autocast(adapter[1])
+    return _Projection(autocast(stack), autocast(bias), adapter)
+
+
 def _check(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    first: _Projection,
+    second: _Projection,
     activation: Activation | Callable[[Tensor], Tensor],
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    fp8: bool,
 ) -> None:
     check_tensor("x", x, ("T", "H"), FLOATS)
     check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
     check_tensor("weights", weights, ids.shape, FLOATS, x)
-    check_tensor("down", down, ("E", x.shape[1], "I"), (x.dtype,), x)
-    count, hidden, intermediate = down.shape
+    check_stack("down", second.stack, ("E", x.shape[1], "I"), x)
+    count, hidden, intermediate = second.stack.shape
     width = intermediate * (2 if activation.gated else 1) if isinstance(activation, Activation) else "N"
-    check_tensor("gate_up", gate_up, (count, width, hidden), (x.dtype,), x)
-    if gate_up_bias is not None:
-        check_tensor("gate_up_bias", gate_up_bias, gate_up.shape[:2], (x.dtype,), x)
-    if down_bias is not None:
-        check_tensor("down_bias", down_bias, (count, hidden), (x.dtype,), x)
+    check_stack("gate_up", first.stack, (count, width, hidden), x)
+    for name, (stack, bias, adapter) in (("gate_up", first), ("down", second)):
+        if bias is not None:
+            check_tensor(f"{name}_bias", bias, stack.shape[:2], (x.dtype,), x)
+        if adapter is not None:
+            check_tensor(f"{name}_adapter[0]", adapter[0], (count, "r", stack.shape[2]), (x.dtype,), x)
+            check_tensor(f"{name}_adapter[1]", adapter[1], (*stack.shape[:2], adapter[0].shape[1]), (x.dtype,), x)
+        if fp8 and isinstance(stack, Packed):
+            raise ValueError(f"precision is 'fp8_rowwise', but must be None, since {name} is packed as {stack.format}")
     check_counts("ids", ids.numel(), "down", count)
 
 
@@ -91,27 +119,39 @@ def _experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    first: _Projection,
+    second: _Projection,
     activation: Activation | Callable[[Tensor], Tensor],
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
     interleaved: bool,
     fp8: bool,
 ) -> Tensor:
-    fused = encode(as_epilogue(activation, interleaved)) if isinstance(activation, Activation) else ""
-    operands = (x, gate_up, gate_up_bias, weights, down, down_bias)
+    function, fused = activation, ""
+    if isinstance(activation, Activation):
+        epilogue = as_epilogue(activation, interleaved)
+        if first.adapter is None and second.adapter is None:
+            fused = encode(epilogue)
+        function = functools.partial(plain.activate, epilogue=epilogue)
+    (gate_up, gate_up_packing), (down, down_packing) = take_apart(first.stack), take_apart(second.stack)
+    operands = (x, gate_up, first.bias, weights, down, second.bias)
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     if fused and not trains:
-        return forward_only(*operands, ids, fused, fp8)
+        return forward_only(*operands, ids, fused, fp8, *gate_up_packing, *down_packing)
 
     plan = sort(ids, down.shape[0], fp8)
     if fused and fp8:
         return train_fp8(*operands, *plan, fused)[0]
-    pre, activated = project_up(x, gate_up, gate_up_bias, *plan, fused, fp8)
-    if not isinstance(activation, Activation):
-        pre = activation(pre)
-        check_tensor("the result of activation", pre, (ids.numel(), down.shape[2]), FLOATS, x)
+    pre, activated = project_up(x, gate_up, first.bias, *plan, fused, fp8, *gate_up_packing)
+    if first.adapter is not None:
+        a, b = first.adapter
+        pre = pre + grouped_mm(project_up(x, a, None, *plan, "", False, *UNPACKED)[0], b.mT, plan[2][1:])
+    if not fused:
+        pre = function(pre)  # type: ignore[operator]
+        check_tensor("the result of activation", pre, (ids.numel(), second.stack.shape[2]), FLOATS, x)
         pre = pre.to(x.dtype)
         activated = pre.detach()
-    return project_down(pre, weights, down, down_bias, activated, *plan, fused, fp8)
+    y = project_down(pre, weights, down, second.bias, activated, *plan, fused, fp8, *down_packing)
+    if second.adapter is not None:
+        a, b = second.adapter
+        low = grouped_mm(pre, a.mT, plan[2][1:])
+        y = y + project_down(low, weights, b, None, low.detach(), *plan, "", False, *UNPACKED)
+    return y

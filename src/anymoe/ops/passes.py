@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from anymoe.activation import Epilogue
+from anymoe.formats.codes import Stack
 from anymoe.ops.products import Products, empty_weight_gradient
 from anymoe.scaled import Operand
 
@@ -22,14 +23,14 @@ class Plan(NamedTuple):
 
 
 def up(
-    mm: Products, plan: Plan, x: Tensor, gate_up: Tensor, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None
+    mm: Products, plan: Plan, x: Tensor, gate_up: Stack, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None
 ) -> Tensor:
     """The activation of each row. The pre-activation goes to `pre`, if that is given."""
     rows, stack = mm.rows(x, plan.inverse), mm.stack(gate_up.mT)
     return mm.run.ragged_rows_activated(rows, stack, plan.offsets, bias, epilogue, pre)
 
 
-def down(mm: Products, plan: Plan, activated: Tensor, weights: Tensor, stack: Tensor, bias: Tensor | None) -> Tensor:
+def down(mm: Products, plan: Plan, activated: Tensor, weights: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
     """The weighted sum of each token's experts."""
     rows = mm.run.ragged_rows(mm.rows(activated), mm.stack(stack.mT), plan.offsets, bias)
     return mm.run.combine(rows, plan.inverse, weights)
@@ -41,7 +42,7 @@ def down_backward(
     grad: Tensor,
     pre: Tensor,
     weights: Tensor,
-    stack: Tensor,
+    stack: Stack,
     bias: Tensor | None,
     epilogue: Epilogue,
     needs_stack: bool,
@@ -63,7 +64,7 @@ def down_backward(
     )
     if not isinstance(rows, Tensor):  # FP8: the other products cannot use rows that are scaled this way
         rows = grad if bias is None else run.spread(grad, inverse)
-    if needs_stack:
+    if needs_stack and isinstance(stack, Tensor):
         gathers = order if mm.fp8 and bias is None else None
         grad_stack = mm.weight_gradient(weighted, rows, offsets, stack.mT, grad_order=gathers).mT
     if bias is not None:  # each weight also multiplied its expert's bias
@@ -79,7 +80,7 @@ def up_backward(
     grad: Tensor,
     operand: Operand | None,
     x: Tensor | None,
-    gate_up: Tensor,
+    gate_up: Stack,
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of x if `grad` is also given as an operand, that of `gate_up` if x is given, and the bias's."""
@@ -87,7 +88,7 @@ def up_backward(
     grad_x, grad_gate_up, grad_bias = (grad.new_empty(0) for _ in range(3))
     if operand is not None:
         grad_x = run.combine(run.ragged_rows(operand, mm.stack(gate_up), offsets), inverse)
-    if x is not None:
+    if x is not None and isinstance(gate_up, Tensor):
         rows, gathers = (x, order) if mm.fp8 else (run.spread(x, inverse), None)
         grad_gate_up = mm.weight_gradient(rows, grad, offsets, gate_up.mT, a_order=gathers).mT
     if needs_bias:
@@ -95,10 +96,12 @@ def up_backward(
     return grad_x, grad_gate_up, grad_bias
 
 
-def empty_parameter_gradients(stack: Tensor, needs_stack: bool, needs_bias: bool) -> tuple[Tensor, Tensor]:
+def empty_parameter_gradients(
+    grad: Tensor, stack: Tensor, needs_stack: bool, needs_bias: bool
+) -> tuple[Tensor, Tensor]:
     """The fake gradients of a projection's weights and bias."""
-    grad_stack = empty_weight_gradient(stack.mT).mT if needs_stack else stack.new_empty(0)
-    return grad_stack, stack.new_empty(stack.shape[:2] if needs_bias else (0,))
+    grad_stack = empty_weight_gradient(stack.mT).mT if needs_stack else grad.new_empty(0)
+    return grad_stack, grad.new_empty(stack.shape[:2] if needs_bias else (0,))
 
 
 def needed(grads: tuple[Tensor, ...], needs: tuple[bool, ...]) -> tuple[Tensor | None, ...]:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anymoe.activation import Epilogue
+from anymoe.formats.codes import Codes, decode
 from anymoe.ops.plain_norm import norm, norm_backward  # noqa: F401
 from anymoe.scaled import DIALECTS, SMALLEST_AMAX, Operand, Scaled
 
@@ -112,16 +113,21 @@ def _scaled_rows(a: Scaled, b: Scaled, offsets: Tensor, bias: Tensor | None) -> 
     return c.to(a.dtype)
 
 
-def ragged_rows(a: Operand, b: Operand, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+def ragged_rows(a: Operand, b: Operand | Codes, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(a, Scaled) or isinstance(b, Scaled):
         return _scaled_rows(cast(Scaled, a), cast(Scaled, b), offsets, bias)
     c = a.new_zeros(len(a), b.shape[2])
     for group, rows in _groups(offsets):
+        weights = decode(b.experts(group, group + 1), a.dtype)[0] if isinstance(b, Codes) else b[group]
         if bias is None:
-            torch.mm(a[rows], b[group], out=c[rows])
+            torch.mm(a[rows], weights, out=c[rows])
         else:
-            torch.addmm(bias[group], a[rows], b[group], out=c[rows])
+            torch.addmm(bias[group], a[rows], weights, out=c[rows])
     return c
+
+
+def packed_linear(x: Tensor, weight: Codes) -> Tensor:
+    return torch.mm(x, decode(weight, x.dtype)[0].T, out=x.new_empty(len(x), weight.shape[1]))
 
 
 def ragged_reduction(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
@@ -196,7 +202,7 @@ def activate(pre: Tensor, epilogue: Epilogue) -> Tensor:
 
 
 def ragged_rows_activated(
-    a: Operand, b: Operand, offsets: Tensor, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None = None
+    a: Operand, b: Operand | Codes, offsets: Tensor, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None = None
 ) -> Tensor:
     c = ragged_rows(a, b, offsets, bias)
     if pre is not None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anymoe.formats.codes import Codes, Stack
 from anymoe.ops.backend import backend
 from anymoe.scaled import Operand, Scaled
 
@@ -24,9 +25,9 @@ class Products(NamedTuple):
             return self.run.quantize_rows(x, self.fp8, False, inverse)
         return x if inverse is None else self.run.spread(x, inverse)
 
-    def stack(self, b: Tensor) -> Operand:
+    def stack(self, b: Stack) -> Operand | Codes:
         """The right operand of `ragged_rows`, [G,K,N]. In FP8 it is contiguous along K, with scales [G,N]."""
-        if not self.fp8:
+        if not self.fp8 or isinstance(b, Codes):
             return b
         G, K, N = b.shape
         if _is_transposed(b):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from anymoe.ops import passes, plain
-from anymoe.ops.encoding import decode
+from anymoe.ops.encoding import decode, put_together
 from anymoe.ops.passes import Plan
 from anymoe.ops.products import products
 
@@ -26,15 +26,23 @@ def forward_only(
     ids: Tensor,
     activation: str,
     fp8: bool,
+    gate_up_format: str,
+    gate_up_scales: Tensor | None,
+    gate_up_global_scales: Tensor | None,
+    down_format: str,
+    down_scales: Tensor | None,
+    down_global_scales: Tensor | None,
 ) -> Tensor:
     """The path is chosen in here, where torch.compile does not specialise on the token count."""
     epilogue = decode(activation)
+    first = put_together(gate_up, gate_up_format, gate_up_scales, gate_up_global_scales)
+    second = put_together(down, down_format, down_scales, down_global_scales)
     with products(x, fp8) as mm:
-        if mm.run is not plain and not fp8 and mm.run.few_rows_pay(ids.numel(), len(down)):
-            return mm.run.few_rows_experts(x, ids, weights, gate_up, gate_up_bias, down, down_bias, epilogue)
+        if mm.run is not plain and not fp8 and mm.run.few_rows_pay(ids.numel(), first):
+            return mm.run.few_rows_experts(x, ids, weights, first, gate_up_bias, second, down_bias, epilogue)
         plan = Plan(*mm.run.sort(ids, len(down)))
-        activated = passes.up(mm, plan, x, gate_up, gate_up_bias, epilogue, None)
-        return passes.down(mm, plan, activated, weights, down, down_bias)
+        activated = passes.up(mm, plan, x, first, gate_up_bias, epilogue, None)
+        return passes.down(mm, plan, activated, weights, second, down_bias)
 
 
 @forward_only.register_fake
@@ -96,9 +104,9 @@ def _(grad: Tensor, x: Tensor | None, gate_up: Tensor, weights: Tensor, down: Te
     needs = rest[-1]
     return (
         grad.new_empty(grad.shape if needs[0] else (0,)),
-        *passes.empty_parameter_gradients(gate_up, *needs[1:3]),
+        *passes.empty_parameter_gradients(grad, gate_up, *needs[1:3]),
         weights.new_empty(weights.shape),
-        *passes.empty_parameter_gradients(down, *needs[4:6]),
+        *passes.empty_parameter_gradients(grad, down, *needs[4:6]),
     )
 
 

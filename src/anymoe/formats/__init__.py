@@ -1,0 +1,6 @@
+"""Weights packed in FP4 or FP8."""
+
+from anymoe.formats.packed import Packed
+from anymoe.formats.packing import pack
+
+__all__ = ["Packed", "pack"]

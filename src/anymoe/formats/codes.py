@@ -1,0 +1,84 @@
+"""What the bytes of each format mean, in plain PyTorch. Tables of values keep this free of any device's FP8 dialect."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
+
+
+class Format(NamedTuple):
+    per_byte: int  # weights
+    block: int  # how many weights of a row share a scale
+    scale_dtype: torch.dtype
+
+
+FORMATS = {
+    "nvfp4": Format(2, 16, torch.uint8),
+    "mxfp4": Format(2, 32, torch.uint8),
+    "fp8_block": Format(1, 128, torch.float32),
+}
+
+
+def find_format(name: str, argument: str = "format") -> Format:
+    if not isinstance(name, str) or name not in FORMATS:
+        raise ValueError(f"{argument} is {name!r}, but must be one of {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+@functools.cache
+def _table(kind: str, device: torch.device) -> Tensor:
+    """The fp32 value of every byte; for FP4, [256,2] with the low nibble first."""
+    byte = torch.arange(256, dtype=torch.uint8, device="cpu")
+    if kind == "e2m1":
+        values = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float32, device="cpu")
+        return values[torch.stack([byte & 15, byte >> 4], 1).long()].to(device)
+    return byte.view(torch.float8_e4m3fn if kind == "e4m3" else torch.float8_e8m0fnu).float().to(device)
+
+
+def _look_up(kind: str, data: Tensor) -> Tensor:
+    table = _table(kind, data.device)
+    return table.index_select(0, data.flatten().int()).view(*data.shape[:-1], data.shape[-1] * table[0].numel())
+
+
+class Codes(NamedTuple):
+    """A packed stack as operators and launchers take it. It stands for [E,N,K], or for [E,K,N] when `transposed`."""
+
+    format: str
+    codes: Tensor
+    scales: Tensor
+    global_scales: Tensor | None
+    transposed: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        E, N, K = *self.codes.shape[:2], self.codes.shape[2] * FORMATS[self.format].per_byte
+        return (E, K, N) if self.transposed else (E, N, K)
+
+    @property
+    def mT(self) -> "Codes":
+        return self._replace(transposed=not self.transposed)
+
+    def experts(self, start: int, stop: int) -> "Codes":
+        global_scales = None if self.global_scales is None else self.global_scales[start:stop]
+        return Codes(self.format, self.codes[start:stop], self.scales[start:stop], global_scales, self.transposed)
+
+
+Stack = Tensor | Codes
+
+
+def decode(stack: Codes, dtype: torch.dtype) -> Tensor:
+    """The weights: `code * scale * global scale` in fp32, rounded once."""
+    values = _look_up("e4m3" if stack.format == "fp8_block" else "e2m1", stack.codes)
+    scales, block = stack.scales, FORMATS[stack.format].block
+    if stack.format != "fp8_block":
+        scales = _look_up("e4m3" if stack.format == "nvfp4" else "e8m0", scales)
+    whole = values.shape[2] // block
+    values[..., : whole * block].unflatten(2, (whole, block)).mul_(scales[..., :whole, None])
+    if whole < scales.shape[2]:
+        values[..., whole * block :].mul_(scales[..., whole:])
+    if stack.global_scales is not None:
+        values.mul_(stack.global_scales[..., None])
+    return values.to(dtype).mT if stack.transposed else values.to(dtype)

@@ -1,0 +1,111 @@
+"""A frozen stack of weights in FP4 or FP8."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from anymoe.formats.codes import FORMATS, Codes, decode, find_format
+
+_ALL = slice(None)
+
+
+class Packed(nn.Module):
+    """Stands for weights [E,N,K], each row `code * scale * global scale`. It moves as a module does, and is never cast.
+
+    Attributes:
+        format: "nvfp4", "mxfp4" or "fp8_block".
+        codes: uint8. For FP4 [E,N,K/2], the even weight in the low nibble; for FP8 [E,N,K], e4m3fn bytes.
+        scales: [E,N,ceil(K/block)]. e4m3fn bytes for "nvfp4" (block 16), E8M0 bytes for "mxfp4" (32), else fp32 (128).
+        global_scales: fp32 [E,N] for "nvfp4", else None. One a row, so that gate and up keep their own.
+    """
+
+    codes: Tensor
+    scales: Tensor
+    global_scales: Tensor | None
+
+    def __init__(self, format: str, codes: Tensor, scales: Tensor, global_scales: Tensor | None = None) -> None:
+        super().__init__()
+        find_format(format)
+        self.format = format
+        for name, tensor in (("codes", codes), ("scales", scales), ("global_scales", global_scales)):
+            self.register_buffer(name, tensor.detach().contiguous() if isinstance(tensor, Tensor) else tensor)
+        self.check()
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self.as_codes().shape)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def block(self) -> int:
+        return FORMATS[self.format].block
+
+    def as_codes(self) -> Codes:
+        return Codes(self.format, self.codes, self.scales, self.global_scales)
+
+    def unpack(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """The weights [E,N,K]."""
+        out, stack = self.codes.new_empty(self.shape, dtype=dtype), self.as_codes()
+        for expert in range(len(out)):  # one at a time, since decoding takes several times the memory
+            out[expert : expert + 1] = decode(stack.experts(expert, expert + 1), dtype)
+        return out
+
+    def select(self, experts: slice = _ALL, rows: slice | Tensor = _ALL, columns: slice = _ALL) -> "Packed":
+        """A copy of a part. The columns must start and end where scale blocks do."""
+        (start, stop, step), block = columns.indices(self.shape[2]), self.block
+        if step != 1 or start % block or (stop % block and stop != self.shape[2]):
+            raise ValueError(
+                f"columns are {start} to {stop}, but {self.format} can be cut only at multiples of {block}"
+            )
+        per_byte = FORMATS[self.format].per_byte
+        codes = self.codes[experts, :, start // per_byte : stop // per_byte]
+        scales = self.scales[experts, :, start // block : -(-stop // block)]
+        global_scales = None if self.global_scales is None else self.global_scales[experts][:, rows].clone()
+        return Packed(self.format, codes[:, rows].clone(), scales[:, rows].clone(), global_scales)
+
+    def check(self) -> None:
+        """Refuse tensors that do not fit together, and NaN, which the kernels' decoders would read as a number."""
+        kind, codes = FORMATS[self.format], self.codes
+        if not isinstance(codes, Tensor) or codes.ndim != 3:
+            got = f"has shape {list(codes.shape)}" if isinstance(codes, Tensor) else "is missing"
+            raise ValueError(f"codes {got}, but must be [E,N,K{'/2' * (kind.per_byte - 1)}]")
+        E, N, K = self.shape
+        if kind.per_byte == 2 and K % kind.block:
+            raise ValueError(f"rows hold {K} weights, but {self.format} needs a multiple of {kind.block}")
+        needs = {"codes": (codes.shape, torch.uint8), "scales": ((E, N, -(-K // kind.block)), kind.scale_dtype)}
+        if self.format == "nvfp4":
+            needs["global_scales"] = ((E, N), torch.float32)
+        elif self.global_scales is not None:
+            raise ValueError(f"global_scales is given, but {self.format} has none")
+        for name, (shape, dtype) in needs.items():
+            tensor, wanted = getattr(self, name), f"{dtype} {list(shape)} on {codes.device}"
+            got = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            if got != wanted:
+                raise ValueError(f"{name} is {got}, but must be {wanted} for {self.format}")
+            if not tensor.is_meta and tensor.numel() and self._holds_nan(name, tensor):
+                raise ValueError(f"{name} holds NaN or infinity, but {self.format} weights must be finite")
+
+    def _holds_nan(self, name: str, tensor: Tensor) -> bool:
+        if tensor.is_floating_point():
+            return not tensor.isfinite().all()
+        if name == "codes" and self.format != "fp8_block":
+            return False
+        # NaN is 0xFF, and in e4m3fn also 0x7F: the largest unsigned byte and the largest signed one.
+        return bool(tensor.max() == 255 or (self.format != "mxfp4" and tensor.view(torch.int8).max() == 127))
+
+    def extra_repr(self) -> str:
+        return f"{self.format!r}, shape={list(self.shape)}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`.to(dtype)` leaves integers alone, so the fp32 scales pass through it as such."""
+        return super()._apply(lambda t: fn(t.view(torch.int32)).view(t.dtype) if t.is_floating_point() else fn(t))
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        if len({buffer.device for buffer in self.buffers()}) == 1:  # not while it is filled a tensor at a time
+            self.check()
