@@ -2,8 +2,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import anymoe.models.interface
-import anymoe.models.llama4
+import anymoe.nn.stacks
 
 COMMON = {
     "vocab_size": 64,
@@ -71,6 +70,5 @@ def calls(monkeypatch):
         seen.append(kwargs["activation"])
         return anymoe.experts(*args, **kwargs)
 
-    monkeypatch.setattr(anymoe.models.interface, "experts", spy)
-    monkeypatch.setattr(anymoe.models.llama4, "experts", spy)
+    monkeypatch.setattr(anymoe.nn.stacks, "experts", spy)
     return seen

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
 from anymoe.models.gates import find_gate
-from anymoe.ops.experts import experts
+from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
 
 NAME = "anymoe"
 PRECISION = "_anymoe_precision"  # the attribute in which `patch` leaves it on an experts module
@@ -34,21 +34,31 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
 
 def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    first, second = projections(module)
-    gate_up, down = getattr(module, first), getattr(module, second)
+    return run_experts(module, _layout(module), x, ids, weights)
+
+
+def _layout(module: Any) -> Layout:
     activation, interleaved = find_gate(module)
-    return experts(
-        x,
-        ids,
-        weights,
-        gate_up.mT if module.is_transposed else gate_up,
-        down.mT if module.is_transposed else down,
-        activation=activation,
-        gate_up_bias=getattr(module, f"{first}_bias") if module.has_bias else None,
-        down_bias=getattr(module, f"{second}_bias") if module.has_bias else None,
-        interleaved=interleaved,
+    return Layout(
+        activation,
+        module.has_gate,
+        projections(module)[0],
+        module.has_bias,
+        module.is_transposed,
+        module.has_gate and not module.is_concatenated if callable(activation) else interleaved,
         precision=getattr(module, PRECISION, None),
     )
 
 
+def on_interface(module: Any) -> bool:
+    """Whether `use_experts_implementation` set this module up, and no subclass has replaced the forward it made."""
+    flags = ("has_gate", "has_bias", "is_transposed", "config")
+    return all(hasattr(module, flag) for flag in flags) and hasattr(type(module).forward, "__wrapped__")
+
+
+def _describe(module: Any) -> Layout | None:
+    return _layout(module) if on_interface(module) and module.config._experts_implementation == NAME else None
+
+
+DESCRIBERS.append(_describe)
 ExpertsInterface.register(NAME, experts_forward)

@@ -8,18 +8,20 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4
 
 from anymoe.models.gates import plain_gate
 from anymoe.models.interface import PRECISION
-from anymoe.ops.experts import experts
+from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
 
 
 class SparseLlama4Experts(Llama4TextExperts):
     """Takes the routing, as the experts of other families do."""
 
     def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
-        gate_up, down = self.gate_up_proj.mT, self.down_proj.mT
-        gate, precision = plain_gate(self), getattr(self, PRECISION)
-        return experts(
-            hidden_states, ids, weights, gate_up, down, activation=gate, weight_input=True, precision=precision
-        )
+        return run_experts(self, self._layout(), hidden_states, ids, weights)
+
+    def _layout(self) -> Layout:
+        return Layout(plain_gate(self), True, transposed=True, weight_input=True, precision=getattr(self, PRECISION))
+
+
+DESCRIBERS.append(lambda module: module._layout() if isinstance(module, SparseLlama4Experts) else None)
 
 
 class SparseLlama4Moe(Llama4TextMoe):

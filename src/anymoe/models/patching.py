@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from anymoe.models import llama4
-from anymoe.models.interface import NAME, PRECISION, projections
+from anymoe.models.interface import NAME, PRECISION, on_interface, projections
 from anymoe.models.norms import replace_norm
 from anymoe.ops.arguments import wants_fp8
 
@@ -40,7 +40,7 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> 
         if llama4.replaceable(module):
             llama4.replace(module)
         # Every config, not only the experts': while decoding, `generate` pushes an outer one's choice inwards.
-        elif isinstance(module, PreTrainedModel) or _on_interface(module):
+        elif isinstance(module, PreTrainedModel) or on_interface(module):
             module.config._experts_implementation = NAME  # type: ignore[union-attr]
         elif norms:
             replace_norm(module)
@@ -51,7 +51,7 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     """The model's routed experts by name, having checked that there are some and that we know the code of all."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if _on_interface(module):
+        if on_interface(module):
             found[name] = module
         elif llama4.replaceable(module):
             found[f"{name}.experts".lstrip(".")] = module.get_submodule("experts")
@@ -69,12 +69,6 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
         if getattr(model, "use_kernels", False) and hasattr(block, "kernel_layer_name"):
             raise ValueError(f"anymoe cannot run {name}: use_kernels=True has given its whole block to a hub kernel")
     return found
-
-
-def _on_interface(module: nn.Module) -> bool:
-    """Whether `use_experts_implementation` set this module up, and no subclass has replaced the forward it made."""
-    flags = ("has_gate", "has_bias", "is_transposed", "config")
-    return all(hasattr(module, flag) for flag in flags) and hasattr(type(module).forward, "__wrapped__")
 
 
 def _looks_routed(name: str, module: nn.Module) -> bool:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from anymoe.activation import Activation, find_activation
 from anymoe.nn._arguments import check_sizes, flatten_choices, flatten_tokens
+from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
 from anymoe.ops import plain
 from anymoe.ops.arguments import wants_fp8
 from anymoe.ops.encoding import as_epilogue
-from anymoe.ops.experts import experts
 
 AnyActivation = str | Activation | Callable[[Tensor], Tensor]
 
@@ -73,24 +73,27 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum [..., H] of the experts that ids [..., k] names for x [..., H]."""
         top_k = ids.shape[-1] if ids.ndim else 1
-        return experts(
-            flatten_tokens(x, self.hidden),
-            flatten_choices("ids", ids, x, top_k),
-            flatten_choices("weights", weights, x, top_k),
-            self.gate_up_proj,
-            self.down_proj,
-            activation=self.activation,
-            gate_up_bias=self.gate_up_proj_bias,
-            down_bias=self.down_proj_bias,
+        tokens = flatten_tokens(x, self.hidden)
+        ids, weights = flatten_choices("ids", ids, x, top_k), flatten_choices("weights", weights, x, top_k)
+        return run_experts(self, self._layout(), tokens, ids, weights).reshape(x.shape)
+
+    def _layout(self) -> Layout:
+        return Layout(
+            self.activation,
+            gated=self.gate_up_proj.shape[1] != self.down_proj.shape[2],
+            biased=self.down_proj_bias is not None or self.gate_up_proj_bias is not None,
             weight_input=self.weight_input,
             precision=self.precision,
-        ).reshape(x.shape)
+        )
 
     def extra_repr(self) -> str:
         return (
             f"hidden={self.hidden}, intermediate={self.intermediate}, num_experts={self.num_experts}, "
             f"activation={self.activation!r}, bias={self.down_proj_bias is not None}, precision={self.precision!r}"
         )
+
+
+DESCRIBERS.append(lambda module: module._layout() if isinstance(module, Experts) else None)
 
 
 class SharedExpert(nn.Module):

@@ -1,0 +1,93 @@
+"""Runs any module that holds stacked experts: ours, or one that `anymoe.models` has described.
+
+Adapters and sharding attach to such a module as attributes, and take effect here.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from anymoe.activation import Activation
+from anymoe.formats import Packed
+from anymoe.ops.experts import experts
+
+ADAPTER = "adapter"  # a child module, called with x for the keywords of `anymoe.experts`
+SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights)
+
+
+class Layout(NamedTuple):
+    """How a module holds its experts, and what they compute."""
+
+    activation: str | Activation | Callable[[Tensor], Tensor]
+    gated: bool
+    first: str = "gate_up_proj"  # the second projection is "down_proj", and a bias is "<projection>_bias"
+    biased: bool = False
+    transposed: bool = False  # [E,in,out]. A `Packed` never is
+    interleaved: bool = False  # gate and up alternate
+    weight_input: bool = False
+    precision: str | None = None
+
+
+class Stacks(NamedTuple):
+    """The weights as `anymoe.experts` takes them."""
+
+    gate_up: Tensor | Packed
+    down: Tensor | Packed
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+# Each gives the layout of the modules that it knows, and None for any other.
+DESCRIBERS: list[Callable[[Any], Layout | None]] = []
+
+
+def layout_of(module: nn.Module) -> Layout | None:
+    """None unless this module runs its experts through `run_experts`."""
+    return next(filter(None, (describe(module) for describe in DESCRIBERS)), None)
+
+
+def find_stacks(model: nn.Module) -> dict[str, tuple[nn.Module, Layout]]:
+    """Every module of experts that runs on anymoe, by name."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"got a {type(model).__name__}, but need a torch.nn.Module")
+    found = {name: (module, layout) for name, module in model.named_modules() if (layout := layout_of(module))}
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no experts that run on anymoe; a transformers model needs anymoe.patch first"
+        )
+    return found
+
+
+def stacks_of(module: nn.Module, layout: Layout, local: Callable[[Any], Any] = lambda weight: weight) -> Stacks:
+    """`local` sees each weight and bias as the module holds it."""
+    names = (layout.first, "down_proj")
+    gate_up, down = (local(getattr(module, name)) for name in names)
+    biases = [local(getattr(module, f"{name}_bias")) if layout.biased else None for name in names]
+    gate_up, down = (w.mT if layout.transposed and isinstance(w, Tensor) else w for w in (gate_up, down))
+    return Stacks(gate_up, down, *biases)
+
+
+def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **adapters: Any) -> Tensor:
+    return experts(
+        x,
+        ids,
+        weights,
+        stacks.gate_up,
+        stacks.down,
+        activation=layout.activation,
+        gate_up_bias=stacks.gate_up_bias,
+        down_bias=stacks.down_bias,
+        interleaved=layout.interleaved and not callable(layout.activation),  # a callable splits its own input
+        weight_input=layout.weight_input,
+        precision=layout.precision,
+        **adapters,
+    )
+
+
+def run_experts(module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum [T,H] of the module's experts that ids [T,k] names for x [T,H]."""
+    if (sharding := getattr(module, SHARDING, None)) is not None:
+        return sharding(module, layout, x, ids, weights)
+    adapter = getattr(module, ADAPTER, None)
+    return run_stacks(stacks_of(module, layout), layout, x, ids, weights, **({} if adapter is None else adapter(x)))
