@@ -1,0 +1,98 @@
+"""The transport over `all_to_all_single`, which works wherever the process group does."""
+
+import datetime
+import time
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anymoe.parallel.headers import Settings, make_header, row_bytes, silence, verdict
+
+_GRACE = 2.0  # seconds that ranks get to answer a roll call, at the least
+
+
+class Collective:
+    """Gathers the headers on the host, then sends each tensor as bytes. It holds no buffer."""
+
+    def __init__(self, group: dist.ProcessGroup, settings: Settings, device: torch.device, key: str) -> None:
+        self.group, self.settings, self.device, self.key = group, settings, device, key
+        self.rank, self.world = group.rank(), group.size()
+        self.nccl = f"{device.type}:nccl" in dist.get_backend_config(group)
+        self.lost: list[int] = []
+
+    def move(
+        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool
+    ) -> list[Tensor]:
+        header = make_header(self.settings, self.device, self.world, tensors, splits, rows, reverse, raw)
+        mine, fields = torch.tensor([*header] + [0] * self.world, device=self.device), len(header)
+        if not header.complaint:
+            mine[fields:] = splits
+        table = self.tell(mine)
+        if fault := verdict(self.settings, table):
+            raise ValueError(fault)
+        sent, received = table[self.rank][fields:], [row[fields + self.rank] for row in table]
+        out_splits = torch.tensor(received, device=self.device)
+        return [*self.carry(tensors, sent, received, rows), out_splits]
+
+    def tell(self, values: Tensor) -> list[list[int]]:
+        """Every rank's vector of integers, on the host."""
+        gathered = values.new_empty(self.world, len(values))
+        self._all_to_all(gathered, values.repeat(self.world, 1), [], [], blocks=True)
+        return gathered.tolist()
+
+    def carry(self, tensors: Sequence[Tensor], sent: list[int], received: list[int], rows: int | None) -> list[Tensor]:
+        """Moves rows whose splits are agreed. The results are as long as what arrives, or zero-padded to `rows`."""
+        total, results = sum(received), []
+        for tensor in tensors:
+            result = tensor.new_empty(total if rows is None else rows, *tensor.shape[1:])
+            target = _as_bytes(result)
+            self._all_to_all(target[:total], _as_bytes(tensor[: sum(sent)].contiguous()), received, sent, blocks=False)
+            target[total:].zero_()
+            results.append(result)
+        return results
+
+    def check(self) -> None:
+        """Other faults are raised by the call that has them."""
+        if self.lost:
+            raise silence(self.lost, self.settings)
+
+    def _all_to_all(self, target: Tensor, source: Tensor, received: list[int], sent: list[int], blocks: bool) -> None:
+        self.check()
+        deadline = time.monotonic() + self.settings.timeout
+        options = dist.AllToAllOptions()
+        if not self.nccl:
+            options.timeout = datetime.timedelta(seconds=self.settings.timeout)
+        work = self.group.alltoall_base(target, source, received, sent, options)
+        try:
+            # NCCL's own timed wait sleeps for a millisecond at a time, and ends the process when the time is up.
+            while self.nccl and blocks and not work.is_completed():
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"the exchange took more than {self.settings.timeout:g} s on every rank")
+            work.wait()
+        except (RuntimeError, TimeoutError) as error:
+            self.lost = self._roll_call(deadline)
+            if self.lost:
+                raise silence(self.lost, self.settings) from error
+            raise
+
+    def _roll_call(self, deadline: float) -> list[int]:
+        """The ranks that do not report to the group's store. Neither gloo's errors nor NCCL's name a rank."""
+        store, earliest = dist.PrefixStore(self.key, self.group.get_group_store()), time.monotonic() + _GRACE
+        try:
+            store.set(str(self.rank), "here")
+            while absent := [rank for rank in range(self.world) if not store.check([str(rank)])]:
+                if store.check(["lost"]) or time.monotonic() > (max(deadline, earliest) if absent[1:] else earliest):
+                    break
+                time.sleep(0.05)
+            return [int(rank) for rank in store.compare_set("lost", "", " ".join(map(str, absent))).split()]
+        except dist.DistError:  # without torchrun, the store lives and dies with the job's first process
+            if 0 in (members := dist.get_process_group_ranks(self.group)):
+                return [members.index(0)]
+            raise
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """[rows, bytes] of a contiguous tensor. Gloo refuses FP8 and some integers."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).view(len(tensor), row_bytes(tensor))

@@ -1,0 +1,141 @@
+"""`AllToAllV`: each rank sends each other rank as many rows as it likes."""
+
+import dataclasses
+import logging
+import uuid
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anymoe.parallel.collective import Collective
+from anymoe.parallel.connect import Unavailable, connect, gather
+from anymoe.parallel.headers import Settings
+from anymoe.parallel.operator import TRANSPORTS, Transport, collective_exchange, peer_exchange
+
+_log = logging.getLogger("anymoe")
+_made = 0
+
+
+class AllToAllV:
+    """A differentiable all-to-all of rows. Every rank of the group makes it, and calls it, in the same order.
+
+    Args:
+        group: a process group, or None for all ranks.
+        max_rows: the most rows that one rank may receive in a call. None sets no limit, and needs `collective`.
+        width, dtype, device: of the rows.
+        transport: "peer", a Triton kernel over symmetric memory that never waits for the host; "collective",
+            `all_to_all_single`; or "auto", which takes `peer` if it works on every rank.
+        extra_bytes: room in each row for the extras that travel with it.
+        timeout: seconds to wait for another rank.
+
+    Attributes:
+        transport: "peer" or "collective".
+        reason: why.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        *,
+        max_rows: int | None,
+        width: int,
+        dtype: torch.dtype,
+        device: torch.device | str,
+        transport: str = "auto",
+        extra_bytes: int = 0,
+        timeout: float = 300.0,
+    ) -> None:
+        global _made
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError(
+                f"group is {group!r}, but must be a process group that this rank is in: start with torchrun and call "
+                "torch.distributed.init_process_group first"
+            )
+        self.group, self.max_rows, self.width, self.dtype = group, max_rows, width, dtype
+        self.device = torch.empty(0, device=device).device
+        settings = Settings(max_rows, width, dtype, extra_bytes, timeout)
+        given = {**dataclasses.asdict(settings), "transport": transport, "device": self.device.type}
+        answers = gather(group, self.device, (given, uuid.uuid4().hex))
+        _validate([arguments for arguments, _ in answers])
+
+        self.transport, self.reason = "collective", "it was asked for"
+        self._transport: Transport = Collective(group, settings, self.device, key=answers[0][1])
+        if transport != "collective":
+            try:
+                self._transport = connect(group, settings, self.device)
+                self.transport, self.reason = "peer", "its kernels passed a trial on every rank"
+            except Unavailable as error:
+                if transport == "peer":
+                    raise RuntimeError(f"the peer transport cannot work: {error}") from None
+                self.reason = str(error)
+                if group.rank() == 0:
+                    _log.warning("anymoe: exchanging rows by the collective transport: %s", error)
+        _made += 1
+        self._name = f"exchange{_made}"  # the same from run to run, as the compiler's cache wants it
+        TRANSPORTS[self._name] = self._transport
+        with torch.inference_mode(False):
+            self._anchor = torch.empty(0, device=self.device, requires_grad=True)
+
+    def __call__(self, x: Tensor, splits: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
+        """Sends the first `splits[0]` rows of x to rank 0, the next `splits[1]` to rank 1, and so on.
+
+        Args:
+            x: [rows, width]. Rows past `splits.sum()` are not read, and their gradient is zero.
+            splits: [ranks], integers on x's device.
+            extras: tensors [rows, ...] of any dtype, which travel with x.
+
+        Returns:
+            `out, out_splits, *extras`. `out` starts with the received rows, by source rank, and `out_splits` (int64)
+            counts them. Under `peer` it has `max_rows` rows, of which the rest are unspecified.
+        """
+        return self._move(x, splits, extras, self.max_rows if self.transport == "peer" else None, reverse=False)
+
+    def reverse(self, x: Tensor, splits: Tensor, *extras: Tensor, rows: int) -> tuple[Tensor, ...]:
+        """The way back: `reverse(out, out_splits, rows=len(x))` returns every row to where it came from.
+
+        It is a call in which `max_rows` limits the rows sent. The results have `rows` rows, zero past those received.
+        """
+        if not isinstance(rows, int | torch.SymInt) or rows < 0:
+            raise ValueError(f"rows is {rows!r}, but must be an integer of at least 0")
+        return self._move(x, splits, extras, rows, reverse=True)
+
+    def check(self) -> None:
+        """Waits for the exchanges begun so far, replays of a CUDA graph included, and raises their fault if any."""
+        self._transport.check()
+
+    def _move(
+        self, x: Tensor, splits: Tensor, extras: tuple[Tensor, ...], rows: int | None, reverse: bool
+    ) -> tuple[Tensor, ...]:
+        for name, tensor in (("x", x), ("splits", splits), *(("an extra", extra) for extra in extras)):
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
+        operator = peer_exchange if self.transport == "peer" else collective_exchange
+        out, *others, out_splits = operator([x, *extras], splits, self._anchor, self._name, rows, reverse, False)
+        return out, out_splits, *others
+
+
+def _validate(given: list[dict[str, Any]]) -> None:
+    """Every rank judges every rank's arguments, so all raise or none does."""
+    for rank, arguments in enumerate(given):
+        for name, value in arguments.items():
+            if repr(value) != repr(first := given[0][name]) and value != first:
+                raise ValueError(f"{name} is {first!r} on rank 0 and {value!r} on rank {rank}, but must be the same")
+    mine = given[0]
+    wanted = {
+        "max_rows": (mine["max_rows"] is None or _whole(mine["max_rows"], 0), "None or an integer of at least 0"),
+        "width": (_whole(mine["width"], 1), "an integer of at least 1"),
+        "extra_bytes": (_whole(mine["extra_bytes"], 0), "an integer of at least 0"),
+        "dtype": (isinstance(mine["dtype"], torch.dtype), "a torch.dtype"),
+        "timeout": (isinstance(mine["timeout"], int | float) and 0.001 <= mine["timeout"] <= 1e6, "0.001 to 1e6 s"),
+        "transport": (mine["transport"] in ("auto", "peer", "collective"), "'auto', 'peer' or 'collective'"),
+    }
+    for name, (right, need) in wanted.items():
+        if not right:
+            raise ValueError(f"{name} is {mine[name]!r}, but must be {need}")
+
+
+def _whole(value: Any, least: int) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least

@@ -1,0 +1,68 @@
+"""An exchange as a custom operator, with its gradient: the same exchange the other way."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+
+
+class Transport(Protocol):
+    def move(
+        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool
+    ) -> list[Tensor]:
+        """The received tensors, `rows` long, and then their splits.
+
+        `max_rows` limits the rows received or, in `reverse`, the rows sent. A result is zero past the received rows
+        if `reverse` or `raw`. With `raw` the first tensor may have any width and dtype too, if the bytes fit.
+        """
+
+    def check(self) -> None: ...
+
+
+# Operators take no objects, so they are given a name to look up.
+TRANSPORTS: weakref.WeakValueDictionary[str, Transport] = weakref.WeakValueDictionary()
+
+
+def _move(
+    tensors: list[Tensor],
+    splits: Tensor,
+    anchor: Tensor | None,
+    name: str,
+    rows: int | None,
+    reverse: bool,
+    raw: bool,
+) -> list[Tensor]:
+    """`anchor` requires a gradient, so that backward comes here even on a rank whose tensors need none."""
+    return TRANSPORTS[name].move(tensors, splits, rows, reverse, raw)
+
+
+def _fake(tensors: list[Tensor], splits: Tensor, anchor: Tensor | None, name: str, rows: Any, *_: bool) -> list[Tensor]:
+    rows = torch.library.get_ctx().new_dynamic_size() if rows is None else rows
+    return [*(t.new_empty(rows, *t.shape[1:]) for t in tensors), splits.new_empty(splits.shape, dtype=torch.int64)]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, _, _, ctx.name, _, ctx.reverse, _ = inputs
+    ctx.transport = TRANSPORTS[ctx.name]  # which must outlive the results, even if its AllToAllV does not
+    ctx.rows, ctx.floats = tensors[0].shape[0], [t.is_floating_point() or t.is_complex() for t in tensors]
+    ctx.save_for_backward(output[-1])
+
+
+def _define(name: str, *tags: torch.Tag) -> Any:
+    def gradient(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+        sent = [gradient for gradient, floats in zip(gradients[:-1], ctx.floats, strict=True) if floats]
+        returned = iter(operator(sent, *ctx.saved_tensors, None, ctx.name, ctx.rows, not ctx.reverse, True))
+        return [next(returned) if floats else None for floats in ctx.floats], *[None] * 6
+
+    operator = torch.library.custom_op(f"anymoe::{name}", _move, mutates_args=(), tags=tags)
+    operator.register_fake(_fake)
+    operator.register_autograd(gradient, setup_context=_keep)
+    operator.register_effect(EffectType.ORDERED)  # other ranks wait for it: a compiler must not drop or reorder it
+    return operator
+
+
+peer_exchange = _define("peer_exchange")
+collective_exchange = _define("collective_exchange", torch.Tag.cudagraph_unsafe)
