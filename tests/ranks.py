@@ -8,7 +8,7 @@
     def test_add(device):
         assert ranks.run(3, add, device) == [3, 3, 3]
 
-Importing PyTorch takes seconds, so ranks are forked from a server that has done it once, and they live on between tests.
+Importing PyTorch takes seconds, so ranks are forked from a server that has done it once, and are kept between tests.
 A function must therefore undo what it patches, or be run with `fresh=True`. With a GPU, all ranks share it.
 """
 

@@ -23,7 +23,7 @@ class Collective:
         self.lost: list[int] = []
 
     def move(
-        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool
+        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, zero: bool = True
     ) -> list[Tensor]:
         header = make_header(self.settings, self.device, self.world, tensors, splits, rows, reverse, raw)
         mine, fields = torch.tensor([*header] + [0] * self.world, device=self.device), len(header)

@@ -1,11 +1,24 @@
-"""Sets up the peer transport, on every rank or on none."""
+"""Sets up the peer transport, on every rank or on none: ranks compare notes after each step that can fail."""
 
-from typing import Any
+import contextlib
+import dataclasses
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from anymoe.parallel.headers import Settings
+
+if TYPE_CHECKING:  # it imports Triton
+    from anymoe.parallel.peer import Peer
+
+_T = TypeVar("_T")
+_TRIAL_SECONDS, _TRIAL_ROWS, _MOST_RANKS = 20.0, 2, 64
 
 
 class Unavailable(Exception):
@@ -15,10 +28,132 @@ class Unavailable(Exception):
 def gather(group: dist.ProcessGroup, device: torch.device, value: Any) -> list[Any]:
     """Each rank's value."""
     values = [None] * group.size()
-    with torch.accelerator.device_index(device.index):  # NCCL sends objects through the current device
+    # NCCL sends objects through the current device, and gloo's threads cannot write to inference tensors.
+    with torch.accelerator.device_index(device.index), torch.inference_mode(False), torch.device("cpu"):
         dist.all_gather_object(values, value, group)
     return values
 
 
-def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) -> Any:
-    raise Unavailable("its kernels need a GPU")
+def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) -> "Peer":
+    """The transport, once its kernels have moved rows between all ranks."""
+
+    def together(step: Callable[[], _T]) -> _T:
+        failure = None
+        try:
+            with torch.accelerator.device_index(device.index), torch.inference_mode(False), torch.no_grad():
+                result = step()
+        except Exception as error:  # whatever it is, the other ranks must hear of it
+            text = " ".join(str(error).split())[:300]
+            text = text if isinstance(error, Unavailable) else f"{type(error).__name__}: {text}"
+            failure = isinstance(error, TimeoutError), text  # a time-out is the echo of a failure elsewhere
+        failures = gather(group, device, failure)
+        if failed := sorted((found[0], rank, found[1]) for rank, found in enumerate(failures) if found):
+            _, rank, text = failed[0]
+            raise Unavailable(text if failures.count(failures[0]) == len(failures) else f"on rank {rank}, {text}")
+        return result
+
+    world, rank = group.size(), group.rank()
+    uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+    places = gather(group, device, (socket.gethostname(), uuid))
+    together(lambda: _require(settings, device, places))
+
+    from anymoe.kernels.link import offset_of
+    from anymoe.parallel.peer import Peer
+
+    # The trial needs rows for all ranks, however few the user does.
+    trial = dataclasses.replace(settings, max_rows=_TRIAL_ROWS * world, timeout=_TRIAL_SECONDS)
+    head = offset_of(world, 0, 0)
+    size = offset_of(world, max(settings.max_rows or 0, _TRIAL_ROWS * world), settings.row_bytes) if world > 1 else head
+    with contextlib.ExitStack() as files:
+        buffer, path = together(lambda: _allocate(size, head, device, world, files))
+        paths = gather(group, device, path)
+        peer = together(lambda: Peer(trial, rank, buffer, *_map(buffer, group, paths)))
+    together(lambda: _rehearse(peer))
+    together(lambda: probe(peer))
+    peer.settings = settings
+    peer.link = dataclasses.replace(peer.link, max_rows=settings.max_rows or 0, timeout_ns=int(settings.timeout * 1e9))
+    return peer
+
+
+def _require(settings: Settings, device: torch.device, places: list[tuple[str, str | None]]) -> None:
+    """A kernel that touches memory out of its reach ends the process, so what can be asked is asked first."""
+    if device.type != "cuda" and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        raise Unavailable(f"the device is {device.type}, and the peer kernels need a GPU")
+    if settings.max_rows is None:
+        raise Unavailable("max_rows is None, and the peer kernels need a buffer of a fixed size")
+    if (machines := len({host for host, _ in places})) > 1:
+        raise Unavailable(f"the ranks are on {machines} machines")
+    if len(places) > _MOST_RANKS:
+        raise Unavailable(f"there are {len(places)} ranks, and the peer kernels take at most {_MOST_RANKS}")
+    taken = {uuid for _, uuid in places}
+    for other in range(torch.cuda.device_count()) if device.type == "cuda" else ():
+        needed = other != device.index and str(torch.cuda.get_device_properties(other).uuid) in taken
+        if needed and not torch.cuda.can_device_access_peer(device, other):
+            raise Unavailable(f"GPU {device.index} has no peer access to GPU {other}")
+    import anymoe.parallel.peer  # noqa: F401
+
+
+def _allocate(
+    size: int, head: int, device: torch.device, world: int, files: contextlib.ExitStack
+) -> tuple[Tensor, str]:
+    """This rank's buffer and, in the interpreter, the file behind it."""
+    path = ""
+    if world == 1:
+        buffer = torch.empty(size, dtype=torch.uint8, device=device)
+    elif device.type == "cuda":
+        from torch._C._distributed_c10d import _SymmetricMemory
+
+        # Not from PyTorch's pool: if it gave one rank an old block and another a new one, they would never meet.
+        buffer = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+    else:
+        path = files.enter_context(tempfile.NamedTemporaryFile(prefix="anymoe")).name  # noqa: SIM115
+        buffer = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device=device)
+    buffer[:head].zero_()
+    if buffer.is_cuda:
+        torch.cuda.synchronize(device)
+    return buffer, path
+
+
+def _map(buffer: Tensor, group: dist.ProcessGroup, paths: list[str]) -> tuple[list[int], object]:
+    """Every rank's buffer as an address in this process, and what keeps those valid."""
+    if group.size() == 1:
+        return [buffer.data_ptr()], None
+    if buffer.is_cuda:
+        from torch.distributed._symmetric_memory import rendezvous
+
+        handle = rendezvous(buffer, group)
+        return list(handle.buffer_ptrs), handle
+    views = [torch.from_file(path, shared=True, size=len(buffer), dtype=torch.uint8, device="cpu") for path in paths]
+    return [view.data_ptr() for view in views], views
+
+
+def _tagged(peer: "Peer", sources: Tensor, targets: Tensor) -> Tensor:
+    """Rows of bytes that tell where they come from and go to."""
+    tags = (16 * sources + targets).repeat_interleave(_TRIAL_ROWS)
+    width = peer.settings.width * peer.settings.dtype.itemsize
+    rows = 1 + (tags[:, None] + torch.arange(width, device=peer.device)) % 251
+    return rows.to(torch.uint8).view(peer.settings.dtype)
+
+
+def _rehearse(peer: "Peer") -> None:
+    """Compiles and loads the trial's kernels, so that its time-out can be short. After a fault they wait for nobody."""
+    peer.link.state[1] = 1
+    _round_trip(peer)
+    peer.link.state[1] = 0
+    peer.check()
+
+
+def _round_trip(peer: "Peer") -> bool:
+    everyone = torch.arange(peer.link.world, device=peer.device)
+    me = torch.full_like(everyone, peer.link.rank)
+    x, expected = _tagged(peer, me, everyone), _tagged(peer, everyone, me)
+    out, splits = peer.move([x], torch.full_like(everyone, _TRIAL_ROWS), len(x), False, False)
+    back, _ = peer.move([out], splits, len(x), True, False)
+    peer.check()
+    return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in ((out, expected), (back, x)))
+
+
+def probe(peer: "Peer") -> None:
+    """Sends rows to every rank and back, which writes to and reads from every buffer."""
+    if not _round_trip(peer):
+        raise Unavailable("the rows of a trial exchange arrived damaged")

@@ -11,12 +11,13 @@ from torch._library.effects import EffectType
 
 class Transport(Protocol):
     def move(
-        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool
+        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, zero: bool = True
     ) -> list[Tensor]:
         """The received tensors, `rows` long, and then their splits.
 
         `max_rows` limits the rows received or, in `reverse`, the rows sent. A result is zero past the received rows
-        if `reverse` or `raw`. With `raw` the first tensor may have any width and dtype too, if the bytes fit.
+        if `reverse` or `raw`, unless `zero` says that nobody reads there. With `raw` the first tensor may have any width
+        and dtype too, if the bytes fit.
         """
 
     def check(self) -> None: ...
