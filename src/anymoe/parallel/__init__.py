@@ -1,5 +1,6 @@
 """Experts spread over the ranks of a `torch.distributed` group."""
 
 from anymoe.parallel.exchange import AllToAllV
+from anymoe.parallel.sharding import shard_experts
 
-__all__ = ["AllToAllV"]
+__all__ = ["AllToAllV", "shard_experts"]

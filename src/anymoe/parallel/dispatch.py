@@ -1,0 +1,188 @@
+"""Sends each token once to every rank that holds some of its experts, and sums the rows that come back.
+
+A rank is to these operators what an expert is to `anymoe.experts`: the same sort, copy and sum serve both, so the sums
+are in fp32 and in a fixed order. n is the number of ranks, m = min(k, n) the most that one token visits, and R the rows
+that this rank receives. Under the peer transport R is the capacity, and the rows past those received are skipped.
+"""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anymoe.ops.arguments import MOST_ROWS
+from anymoe.ops.backend import backend
+from anymoe.parallel.link import LINKS, Link, collective_op
+
+_TOO_MANY = f"this rank's tokens times their choices are over the limit of {MOST_ROWS}"
+
+
+def run_remotely(
+    link: Link,
+    compute: Callable[[Tensor, Tensor, Tensor, int | None], Tensor],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: int,
+    anchor: Tensor | None,
+    divisor: int,
+) -> Tensor:
+    """The sum [T,H] over ranks of `compute(rows, local ids, weights, the most slots that are not skipped)`.
+
+    Args:
+        experts: how many each rank holds.
+        anchor: a weight. If it needs a gradient, this rank joins the backward exchanges whatever its tokens need.
+        divisor: of the gradients that `compute` sees. Those of x and `weights` are multiplied back, which is cheaper
+            than a pass over the experts' gradients.
+    """
+    rows, row_weights, row_ids, slots, *route = _dispatch(x, weights, anchor, ids, experts, link.name, divisor)
+    torch._check(row_ids.numel() <= MOST_ROWS, lambda: _TOO_MANY)  # so that a compiler need not know R
+    results = compute(rows, row_ids, row_weights, None if link.peer else slots.shape[0])
+    return _collect(results, *route, link.name, divisor)
+
+
+def _destinations(owners: Tensor, ranks: Tensor, matches: Tensor) -> Tensor:
+    """[T,m]: each rank that a token visits, once, and otherwise -1."""
+    if len(ranks) <= owners.shape[1]:
+        return ranks.where(matches.any(1), -1)
+    return owners.masked_fill((owners[:, :, None] == owners[:, None, :]).tril_(-1).any(2), -1)
+
+
+def _agree(link: Link, rows: Tensor, slots: Tensor, form: int) -> tuple[list[int], list[int], int]:
+    """The rows to send and to receive, and the slots that those fill. This is the layer's one wait for the device."""
+    table, n = link.transport.tell(F.pad(torch.cat([rows, slots]), (0, 1), value=form)), link.size
+    for rank, told in enumerate(table):
+        if told[-1] != table[0][-1]:
+            raise ValueError(f"ranks 0 and {rank} give the experts different dtypes, widths or numbers of choices")
+        if link.capacity is not None and (tokens := sum(row[rank] for row in table)) > link.capacity:
+            raise link.overflow(rank, tokens)
+    return table[link.rank][:n], [row[link.rank] for row in table], sum(row[n + link.rank] for row in table)
+
+
+@collective_op("dispatch")
+def _dispatch(
+    x: Tensor, weights: Tensor, anchor: Tensor | None, ids: Tensor, experts: int, name: str, divisor: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The rows [R,H], their weights and local ids [R,k], and an empty tensor as long as their slots that count.
+
+    Then the route: each visit's row among those sent [T,m], and the rows sent and received by rank [n], which the
+    collective transport keeps on the host.
+    """
+    link, top_k = LINKS[name], ids.shape[1]
+    ids = ids.long().clamp(-1, experts * link.size).int()
+    owners, ranks = ids // experts, torch.arange(link.size, dtype=torch.int32, device=x.device)
+    matches = owners[:, :, None] == ranks
+    with backend(x) as run:
+        _, inverse, offsets = run.sort(_destinations(owners, ranks, matches), link.size)
+        routing = torch.cat([ids, weights.float().contiguous().view(torch.int32)], 1)
+        outgoing, sent = [run.spread(x, inverse), run.spread(routing, inverse)], offsets.diff().long()
+    if link.peer:
+        rows, routing, received = link.move(outgoing, sent, link.capacity, False)
+        stale = torch.arange(len(rows), device=x.device)[:, None] >= received.sum()
+        ids, slots = (routing[:, :top_k] - link.rank * experts).masked_fill_(stale, -1), 0
+    else:
+        form = zlib.crc32(f"{x.dtype} {x.shape[1]} {top_k}".encode())
+        *counts, slots = _agree(link, sent, matches.sum((0, 1)), form)
+        rows, routing = link.transport.carry(outgoing, *counts, None)
+        ids = routing[:, :top_k] - link.rank * experts
+        sent, received = (torch.tensor(count, device="cpu") for count in counts)
+    weights = routing[:, top_k:].view(torch.float32).clone(memory_format=torch.contiguous_format)
+    return rows, weights, ids, x.new_empty(slots, 0), inverse, sent, received
+
+
+@_dispatch.register_fake
+def _(x: Tensor, weights: Tensor, anchor: Any, ids: Tensor, experts: int, name: str, _: int) -> tuple[Tensor, ...]:
+    link, (tokens, top_k), unknown = LINKS[name], ids.shape, torch.library.get_ctx().new_dynamic_size
+    rows, slots = (link.capacity, 0) if link.peer else (unknown(), unknown())
+    return (
+        x.new_empty(rows, x.shape[1]),
+        x.new_empty(rows, top_k, dtype=torch.float32),
+        x.new_empty(rows, top_k, dtype=torch.int32),
+        x.new_empty(slots, 0),
+        x.new_empty(tokens, min(top_k, link.size), dtype=torch.int32),
+        *(x.new_empty(link.size, dtype=torch.int64, device=x.device if link.peer else "cpu") for _ in range(2)),
+    )
+
+
+def _bring_back(
+    tensors: list[Tensor], inverse: Tensor, sent: Tensor, received: Tensor, name: str, factor: int | None
+) -> list[Tensor]:
+    """[R,...] -> [T,...]: each token's sum over the ranks that it visited, times `factor`."""
+    link = LINKS[name]
+    if link.peer:
+        *tensors, _ = link.move(tensors, received, inverse.numel(), True)
+    else:
+        counts = sent.tolist()
+        tensors = link.transport.carry(tensors, received.tolist(), counts, max(sum(counts), 1))
+    factors = None if factor is None else inverse.new_full(inverse.shape, factor, dtype=torch.float32)
+    with backend(inverse) as run:
+        return [run.combine(rows, inverse, factors) for rows in tensors]
+
+
+@collective_op("dispatch_backward")
+def _dispatch_backward(
+    grad: Tensor, grad_weights: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int
+) -> tuple[Tensor, Tensor]:
+    grad, grad_weights = _bring_back([grad, grad_weights], inverse, sent, received, name, divisor)
+    return grad, grad_weights
+
+
+@_dispatch_backward.register_fake
+def _(grad: Tensor, grad_weights: Tensor, inverse: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(rows.new_empty(inverse.shape[0], rows.shape[1]) for rows in (grad, grad_weights))
+
+
+def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.link, ctx.divisor = LINKS[inputs[-2]], inputs[-1]
+    ctx.save_for_backward(*output[-3:])
+    ctx.mark_non_differentiable(output[3])
+
+
+def _differentiate_dispatch(ctx: Any, grad: Tensor, grad_weights: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    return *_dispatch_backward(grad, grad_weights, *ctx.saved_tensors, ctx.link.name, ctx.divisor), *[None] * 5
+
+
+_dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatch)
+
+
+@collective_op("collect")
+def _collect(rows: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int) -> Tensor:
+    return _bring_back([rows], inverse, sent, received, name, None)[0]
+
+
+@_collect.register_fake
+def _(rows: Tensor, inverse: Tensor, *_: Any) -> Tensor:
+    return rows.new_empty(inverse.shape[0], rows.shape[1])
+
+
+@collective_op("collect_backward")
+def _collect_backward(
+    grad: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int, rows: int
+) -> Tensor:
+    link = LINKS[name]
+    with backend(grad) as run:
+        outgoing = [run.spread(grad / divisor, inverse)]
+    if link.peer:
+        return link.move(outgoing, sent, rows, False)[0]
+    return link.transport.carry(outgoing, sent.tolist(), received.tolist(), None)[0]
+
+
+@_collect_backward.register_fake
+def _(grad: Tensor, *rest: Any) -> Tensor:
+    return grad.new_empty(rest[-1], grad.shape[1])
+
+
+def _save_collect(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rows, *route, name, ctx.divisor = inputs
+    ctx.link, ctx.rows = LINKS[name], rows.shape[0]
+    ctx.save_for_backward(*route)
+
+
+def _differentiate_collect(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _collect_backward(grad, *ctx.saved_tensors, ctx.link.name, ctx.divisor, ctx.rows), *[None] * 5
+
+
+_collect.register_autograd(_differentiate_collect, setup_context=_save_collect)

@@ -1,0 +1,93 @@
+"""The ranks that share a model's experts, and what its layers send between them."""
+
+import itertools
+import re
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._library.effects import EffectType
+
+from anymoe.parallel.exchange import AllToAllV
+from anymoe.parallel.headers import row_bytes
+
+DEFAULT_CAPACITY = 32_768
+_ROUTING_BYTES = 8 * 64  # an id and a weight for each of a token's choices
+_OVERFLOW = re.compile(r"rank (\d+) would receive (\d+) rows")
+_numbers = itertools.count()
+
+# Operators take no objects, so they are given a name to look up.
+LINKS: weakref.WeakValueDictionary[str, "Link"] = weakref.WeakValueDictionary()
+
+
+class Link:
+    """One exchange, and so one buffer, for all layers. `width` and `dtype` are of the widest token."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        width: int,
+        dtype: torch.dtype,
+        transport: str,
+        capacity: int | None,
+    ) -> None:
+        if capacity is None and transport == "auto":  # fixed buffers could overflow, and nobody has asked for them
+            transport = "collective"
+        if capacity is None and transport == "peer":
+            capacity = DEFAULT_CAPACITY
+        self.exchange = AllToAllV(
+            group,
+            max_rows=capacity,
+            width=width,
+            dtype=dtype,
+            device=device,
+            transport=transport,
+            extra_bytes=_ROUTING_BYTES,
+        )
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.capacity, self.peer = capacity, self.exchange.transport == "peer"
+        self.transport: Any = self.exchange._transport
+        self.row_bytes = width * dtype.itemsize + _ROUTING_BYTES
+        self.name = f"link{next(_numbers)}"
+        LINKS[self.name] = self
+
+    def move(self, tensors: list[Tensor], splits: Tensor, rows: int | None, reverse: bool) -> list[Tensor]:
+        """Over the peer transport: the tensors, unwritten past the rows received, and then the splits of those."""
+        if (needed := sum(map(row_bytes, tensors))) > self.row_bytes:
+            raise ValueError(
+                f"a token and its routing take {needed} bytes, but the peer buffer holds {self.row_bytes} a row: "
+                "cast the model before shard_experts"
+            )
+        return self._explained(lambda: self.transport.move(tensors, splits, rows, reverse, True, zero=False))
+
+    def check(self) -> None:
+        self._explained(self.exchange.check)
+
+    def _explained(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except ValueError as error:
+            if found := _OVERFLOW.search(str(error)):
+                raise self.overflow(*map(int, found.groups())) from None
+            raise
+
+    def overflow(self, rank: int, tokens: int) -> ValueError:
+        return ValueError(
+            f"rank {rank} would receive {tokens} tokens, but capacity is {self.capacity}: give shard_experts a larger "
+            "one, or transport='collective' and none"
+        )
+
+
+def collective_op(name: str) -> Callable[[Callable[..., Any]], Any]:
+    """Makes a custom operator that other ranks wait for, which a compiler must therefore neither drop nor reorder."""
+
+    def define(function: Callable[..., Any]) -> Any:
+        operator = torch.library.custom_op(f"anymoe::{name}", function, mutates_args=())
+        operator.register_effect(EffectType.ORDERED)
+        return operator
+
+    return define

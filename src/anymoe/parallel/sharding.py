@@ -1,0 +1,211 @@
+"""`shard_experts`: spreads a model's experts over the ranks of a mesh."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from anymoe.formats import Packed
+from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, Stacks, find_stacks, run_stacks, stacks_of
+from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_tensor
+from anymoe.parallel.connect import gather
+from anymoe.parallel.dispatch import run_remotely
+from anymoe.parallel.link import Link
+from anymoe.parallel.replicated import check_same_tokens, sum_gradient, sum_over_ranks
+from anymoe.parallel.shares import Cut, Read, attributes_of, join_halves_in_state_dicts, make_share, plan_cuts
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shard_experts(
+    module: Model,
+    mesh: DeviceMesh,
+    *,
+    split: str = "experts",
+    replicated: bool = False,
+    transport: str = "auto",
+    capacity: int | None = None,
+    gradients: str = "mean",
+    _read: Read | None = None,
+) -> Model:
+    """Leave each rank only its share of the routed experts in `module`, in place, and return it.
+
+    Every rank of the mesh calls it, with the same weights or on the meta device, before FSDP2 and the optimizer.
+
+    Args:
+        module: anything that holds `anymoe.nn.Experts`, or a patched transformers model.
+        mesh: of one dimension.
+        split: "experts" gives a rank E/n whole experts; "intermediate" gives it I/n of the width of each.
+        replicated: all ranks hold the same tokens, as in generation. "intermediate" implies it. Otherwise each rank
+            has tokens of its own, which travel to their experts.
+        transport: as for `AllToAllV`. "auto" tries `peer` only if there is a capacity.
+        capacity: the most tokens that one rank may receive in a call. `peer` sizes its buffers by it, and by default
+            takes 32,768.
+        gradients: with tokens of their own, whether the experts get the "mean" of the ranks' gradients, as DDP and
+            FSDP2 give other weights, or their "sum".
+
+    Raises:
+        ValueError: on every rank, and the module is left unchanged.
+    """
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a DeviceMesh: see init_device_mesh")
+    if mesh.ndim != 1:
+        raise ValueError(f"mesh has {mesh.ndim} dimensions, but must have one: pass the experts' own, as mesh['ep']")
+    group, device = mesh.get_group(), torch.empty(0, device=mesh.device_type).device
+    found, options = find_stacks(module), {"split": split, "replicated": replicated, "gradients": gradients}
+    problem, cuts = None, {}
+    try:
+        _check_options(split, gradients, capacity)
+        for name, (experts, layout) in found.items():
+            _check_module(name or "the module", experts, layout)
+            cuts[name] = plan_cuts(name or "the module", experts, layout, mesh, split)
+    except ValueError as error:
+        problem = str(error)
+    downs = {name: stacks_of(*entry).down for name, entry in found.items()}
+    _agree(group, device, problem, options | {"the experts' shapes": [list(down.shape) for down in downs.values()]})
+
+    link = None
+    if mesh.size() > 1 or transport != "auto":  # a rank that is alone has nothing to exchange, unless it is told to
+        dtypes = [torch.float32 if isinstance(down, Packed) else down.dtype for down in downs.values()]
+        width, dtype = max(down.shape[1] for down in downs.values()), max(dtypes, key=lambda dtype: dtype.itemsize)
+        link = Link(group, device, width, dtype, transport, capacity)
+    shares = {name: _make_shares(*found[name], cuts[name], mesh, _read) for name in found}
+
+    for name, (experts, _) in found.items():
+        for attribute, share in shares[name].items():
+            setattr(experts, attribute, share)
+        halves = {key: cut.dim or 0 for key, cut in cuts[name].items() if cut.halves and _is_dtensor(experts, key)}
+        if halves:
+            join_halves_in_state_dicts(experts, halves)
+        if not _is_dtensor(experts, "down_proj") and mesh.size() > 1:
+            experts.register_state_dict_pre_hook(_refuse_state_dict)
+        count, divisor = downs[name].shape[0], mesh.size() if gradients == "mean" else 1
+        held = count // mesh.size() if split == "experts" else count
+        setattr(experts, SHARDING, Sharding(link, count, held, split, replicated, divisor, halves))
+    return module
+
+
+def _is_dtensor(module: nn.Module, attribute: str) -> bool:
+    return isinstance(getattr(module, attribute), DTensor)
+
+
+def _refuse_state_dict(*_: Any) -> None:
+    raise RuntimeError("each rank holds only its share of the packed experts, which a state dict would give as all")
+
+
+def _check_options(split: str, gradients: str, capacity: int | None) -> None:
+    if split not in ("experts", "intermediate"):
+        raise ValueError(f"split is {split!r}, but must be 'experts' or 'intermediate'")
+    if gradients not in ("mean", "sum"):
+        raise ValueError(f"gradients is {gradients!r}, but must be 'mean' or 'sum'")
+    if capacity is not None and (type(capacity) is not int or capacity < 1):
+        raise ValueError(f"capacity is {capacity!r}, but must be a positive integer or None")
+
+
+def _check_module(name: str, module: nn.Module, layout: Layout) -> None:
+    if hasattr(module, SHARDING):
+        raise ValueError(f"{name} is already sharded, but shard_experts may be called only once")
+    if getattr(module, ADAPTER, None) is not None:
+        raise ValueError(f"{name} has low-rank adapters, but sharded experts can have none: merge them first")
+    if any(_is_dtensor(module, attribute) for attribute in attributes_of(layout)):
+        raise ValueError(f"{name} already holds DTensors, but shard_experts must come before FSDP2 or other sharding")
+    for part in (layout.activation, getattr(module, "act_fn", None)):
+        if isinstance(part, nn.Module) and any(parameter.requires_grad for parameter in part.parameters()):
+            raise ValueError(f"{name}'s activation has parameters to train, but that of sharded experts must have none")
+
+
+def _agree(group: dist.ProcessGroup, device: torch.device, problem: str | None, given: dict[str, Any]) -> None:
+    """A rank that raised by itself would leave the others waiting."""
+    answers = gather(group, device, (problem, given))
+    for rank, (problem, theirs) in enumerate(answers):
+        if problem:
+            raise ValueError(problem)
+        for name, first in answers[0][1].items():
+            if theirs[name] != first:
+                raise ValueError(f"ranks must agree on {name}, but 0 has {first!r} and {rank} has {theirs[name]!r}")
+
+
+def _make_shares(
+    module: nn.Module, layout: Layout, cuts: dict[str, Cut], mesh: DeviceMesh, read: Read | None
+) -> dict[str, nn.Parameter | Packed]:
+    frozen = any(isinstance(stack, Packed) for stack in stacks_of(module, layout))
+    return {attribute: make_share(module, attribute, cut, mesh, frozen, read) for attribute, cut in cuts.items()}
+
+
+@dataclasses.dataclass
+class Sharding:
+    """Runs a sharded module's experts."""
+
+    link: Link | None
+    experts: int  # in all
+    held: int  # on this rank
+    split: str
+    replicated: bool
+    divisor: int  # of the experts' gradients
+    halves: dict[str, int]  # by attribute, the dimension that holds gate and up
+    compared: bool = False  # whether the ranks' tokens have been found the same
+
+    def __call__(self, module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        stacks, link = self._local(module, layout), self.link
+        if link is None:
+            return run_stacks(stacks, layout, x, ids, weights)
+        x = autocast(x)
+        check_tensor("x", x, ("T", stacks.down.shape[1]), FLOATS)
+        check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
+        check_tensor("weights", weights, ids.shape, FLOATS, x)
+        if self.replicated or self.split == "intermediate":
+            return self._run_part(link, stacks, layout, x, ids, weights)
+
+        def compute(rows: Tensor, ids: Tensor, weights: Tensor, slots: int | None) -> Tensor:
+            return run_stacks(stacks, layout, rows, ids, weights)
+
+        anchor = stacks.gate_up if isinstance(stacks.gate_up, Tensor) else None
+        return run_remotely(link, compute, x, ids, weights, self.held, anchor, self.divisor)
+
+    def _local(self, module: nn.Module, layout: Layout) -> Stacks:
+        dims = [(getattr(module, attribute), dim) for attribute, dim in self.halves.items()]
+
+        def local(weight: Any) -> Any:
+            share = weight.to_local() if isinstance(weight, DTensor) else weight
+            return next((share.flatten(dim, dim + 1) for halved, dim in dims if halved is weight), share)
+
+        stacks = stacks_of(module, layout, local)
+        if stacks.down.shape[0] != self.held:
+            raise RuntimeError(
+                f"this rank holds {stacks.down.shape[0]} experts, but must hold {self.held}: under FSDP2, call the "
+                "module that was given to fully_shard"
+            )
+        return stacks
+
+    def _run_part(self, link: Link, stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if not (
+            torch.compiler.is_compiling() or self.compared or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+        ):
+            check_same_tokens(x, link)
+            self.compared = True
+        if self.split == "experts":
+            ids = ids.long() - link.rank * self.held
+        elif stacks.down_bias is not None:  # only one rank adds it
+            bias = sum_gradient(stacks.down_bias, link)
+            stacks = stacks._replace(down_bias=bias * (link.rank == 0))
+        part = run_stacks(stacks, layout, sum_gradient(x, link), ids, sum_gradient(weights, link))
+        return sum_over_ranks(part, link.name)
+
+
+def _links(model: nn.Module) -> set[Link]:
+    return {link for module in model.modules() if (link := getattr(getattr(module, SHARDING, None), "link", None))}
+
+
+def capturable(model: nn.Module) -> bool:
+    """Whether a CUDA graph can hold a forward pass of a few tokens that all ranks share."""
+    return all(link.peer or link.transport.nccl for link in _links(model))
+
+
+def check(model: nn.Module) -> None:
+    """Waits for the model's exchanges, replays of a CUDA graph included, and raises their fault if any."""
+    for link in _links(model):
+        link.check()

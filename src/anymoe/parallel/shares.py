@@ -1,0 +1,148 @@
+"""Cuts one rank's share out of a module's experts.
+
+A DTensor's share is one block, but along the intermediate width a rank needs a block of the gate and the same block of
+the up half. Such a parameter therefore has the halves as a dimension, [E,2,I,H], and state dicts get them joined again.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from anymoe.formats import Packed
+from anymoe.nn.stacks import Layout, stacks_of
+
+Read = Callable[[nn.Module, str, slice], Tensor | Packed]  # (module, attribute, which experts): a copy of those, whole
+
+
+class Cut(NamedTuple):
+    """What a rank keeps of one weight or bias."""
+
+    dim: int | None  # None for all of it
+    part: slice
+    halves: bool = False  # the part is of each half of `dim`
+
+
+def bounds(size: int, block: int, mesh: DeviceMesh) -> slice:
+    """This rank's whole blocks of `size`, as evenly as they go."""
+    blocks, rank, ranks = -(-size // block), mesh.get_local_rank(), mesh.size()
+    return slice(*(min(size, block * (blocks * edge // ranks)) for edge in (rank, rank + 1)))
+
+
+def plan_cuts(name: str, module: nn.Module, layout: Layout, mesh: DeviceMesh, split: str) -> dict[str, Cut]:
+    """By attribute. Raises if the module cannot be cut so."""
+    stacks, ranks = stacks_of(module, layout), mesh.size()
+    (experts, _, width), attributes = stacks.down.shape, attributes_of(layout)
+    if split == "experts":
+        if experts % ranks:
+            raise ValueError(f"{name} has {experts} experts, but must have a multiple of the mesh's {ranks} ranks")
+        return dict.fromkeys(attributes, Cut(0, bounds(experts, 1, mesh)))
+
+    block = stacks.down.block if isinstance(stacks.down, Packed) else 1
+    if block == 1 and width % ranks:
+        raise ValueError(f"{name} has an intermediate width of {width}, but needs a multiple of the {ranks} ranks")
+    if -(-width // block) < ranks:
+        raise ValueError(
+            f"{name} has an intermediate width of {width} in scale blocks of {block}, but needs a block for each of "
+            f"the {ranks} ranks: use split='experts'"
+        )
+    part = bounds(width, block, mesh)
+    first = Cut(1, part, halves=layout.gated)
+    if layout.gated and layout.interleaved:
+        first = Cut(1, slice(2 * part.start, 2 * part.stop))
+    if callable(layout.activation):
+        _check_gate(name, layout.activation, stacks.gate_up.shape[1], first, part)
+    flipped = [layout.transposed and isinstance(stack, Tensor) for stack in stacks[:2]]
+    cuts = first._replace(dim=1 + flipped[0]), Cut(2 - flipped[1], part), first, Cut(None, slice(None))
+    return dict(zip(attributes, cuts, strict=False))
+
+
+def attributes_of(layout: Layout) -> list[str]:
+    """In the order of `Stacks`."""
+    names = [layout.first, "down_proj"]
+    return names + [f"{name}_bias" for name in names if layout.biased]
+
+
+def _check_gate(name: str, gate: Callable[[Tensor], Tensor], width: int, cut: Cut, part: slice) -> None:
+    """A function's code cannot be read, so it is tried: on a rank's columns it must give that rank's columns."""
+    probe = torch.randn(4, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    problem = f"{name}'s activation does not treat each column alone, as split='intermediate' needs: use 'experts'"
+    try:
+        torch.testing.assert_close(gate(_take(probe, cut).flatten(1)), gate(probe)[:, part])
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(problem) from error
+
+
+def _take(whole: Tensor, cut: Cut) -> Tensor:
+    if cut.dim is None:
+        return whole
+    if cut.halves:
+        whole = whole.unflatten(cut.dim, (2, -1))
+    return whole.narrow(cut.dim + cut.halves, cut.part.start, cut.part.stop - cut.part.start)
+
+
+def make_share(
+    module: nn.Module, attribute: str, cut: Cut, mesh: DeviceMesh, frozen: bool, read: Read | None
+) -> nn.Parameter | Packed:
+    """A DTensor; or, where the experts are `frozen` because they are packed, this rank's share alone."""
+    held = source = getattr(module, attribute)
+    kept = cut
+    if read is not None and not attribute.endswith("_bias"):
+        source = read(module, attribute, cut.part if cut.dim == 0 else slice(None))
+        kept = Cut(None, slice(None)) if cut.dim == 0 else cut
+    device = source.device if source.device.type == "meta" else torch.device(mesh.device_type)
+    if isinstance(source, Packed):
+        return _select(source, kept).to(device)
+
+    local = _take(source.detach(), kept)
+    local = local.to(device, copy=local.numel() < source.numel()).contiguous()  # a view would keep the whole alive
+    if frozen:
+        return nn.Parameter(local.flatten(cut.dim, cut.dim + 1) if cut.halves and cut.dim else local, False)
+    placement = Replicate() if cut.dim is None else Shard(cut.dim + cut.halves)
+    return nn.Parameter(DTensor.from_local(local, mesh, [placement]), held.requires_grad)
+
+
+def _select(packed: Packed, cut: Cut) -> Packed:
+    match cut.dim:
+        case 0:
+            return packed.select(experts=cut.part)
+        case 1:
+            rows = torch.arange(packed.shape[1], device=packed.device)
+            return packed.select(rows=_take(rows[None], cut).flatten())
+        case 2:
+            return packed.select(columns=cut.part)
+    return packed
+
+
+def join_halves_in_state_dicts(module: nn.Module, halves: dict[str, int]) -> None:
+    """`halves` gives the dimension that holds them, by attribute."""
+    module.register_state_dict_post_hook(functools.partial(_join, halves))
+    module.register_load_state_dict_pre_hook(functools.partial(_part, halves))
+
+
+def _placed(tensor: DTensor, placement: Placement) -> DTensor:
+    """Ours is the mesh's last dimension: FSDP2 puts its own in front."""
+    return tensor.redistribute(placements=[*tensor.placements[:-1], placement])
+
+
+def _joinable(tensor: DTensor, attribute: str, dim: int) -> DTensor:
+    """With `dim` whole, and cut along the hidden width instead. A bias has none, and is small."""
+    return _placed(tensor, Replicate() if attribute.endswith("_bias") else Shard(tensor.ndim - 1 if dim == 1 else 1))
+
+
+@torch.no_grad()
+def _join(halves: dict[str, int], module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for attribute, dim in halves.items():
+        state[prefix + attribute] = _joinable(state[prefix + attribute], attribute, dim).flatten(dim, dim + 1)
+
+
+@torch.no_grad()
+def _part(halves: dict[str, int], module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for attribute, dim in halves.items():
+        tensor, shape = state.get(prefix + attribute), getattr(module, attribute).shape
+        if isinstance(tensor, DTensor) and tensor.shape == (*shape[:dim], 2 * shape[dim + 1], *shape[dim + 2 :]):
+            state[prefix + attribute] = _placed(_joinable(tensor, attribute, dim).view(shape), Shard(dim + 1))

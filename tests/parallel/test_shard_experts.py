@@ -1,0 +1,325 @@
+"""A sharded layer against the same layer whole, which every rank runs on all ranks' tokens."""
+
+import copy
+import functools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+import ranks
+import reference
+from anymoe.formats import Packed, pack
+from anymoe.nn import Experts, MoE
+from anymoe.parallel import shard_experts, sharding
+
+H = 64
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+def everyone(device):
+    return DeviceMesh.from_group(dist.group.WORLD, device.type)
+
+
+def transports(device):
+    """The keywords of each transport that runs here. The interpreter is slow, and adds nothing to the collective one."""
+    peer, collective = {"transport": "peer", "capacity": 48}, {"transport": "collective"}
+    return [peer] if INTERPRETED else [collective, peer] if device.type == "cuda" else [collective]
+
+
+def whole(tensor, like):
+    """Over gloo, which gathers only on the CPU. The gate and up halves are joined."""
+    if isinstance(tensor, DTensor):
+        parts = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, tensor.to_local().detach().cpu())
+        (placement,) = tensor.placements
+        tensor = torch.cat(parts, placement.dim) if placement.is_shard() else parts[dist.get_rank()]
+    return tensor.to(like.device).view(like.shape)
+
+
+def choices(tokens, top_k, experts, device, dtype=torch.float32):
+    """With repeated ids, and some that are skipped."""
+    x, ids = torch.randn(tokens, H).to(dtype), torch.randint(-1, experts + 1, (tokens, top_k))
+    return x.to(device), ids.to(device), torch.rand(tokens, top_k).to(device)
+
+
+def step(module, x, ids, weights, upstream, call=None):
+    """The result, then the gradients of x, the weights and the parameters that train."""
+    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
+    y = (call or module)(x, ids, weights)
+    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return [y.detach(), *torch.autograd.grad(y, [x, weights, *parameters], upstream)]
+
+
+def compare(module, x, ids, weights, counts=None, close=CLOSE, wrap=lambda module: module, **options):
+    """`counts` deals the tokens out; without it every rank has all. Returns this rank's results."""
+    sharded = shard_experts(copy.deepcopy(module), everyone(x.device), **options)
+    upstream, rank = torch.randn(x.shape).to(x), dist.get_rank()
+    mine = slice(None) if counts is None else slice(sum(counts[:rank]), sum(counts[: rank + 1]))
+    expected = step(module, x, ids, weights, upstream)
+    with reference.poisoned():
+        got = step(sharded, x[mine], ids[mine], weights[mine], upstream[mine], wrap(sharded))
+        with torch.no_grad():
+            inferred = sharded(x[mine], ids[mine], weights[mine])
+    sharding.check(sharded)
+    torch.testing.assert_close([inferred, *got[:3]], [tensor[mine] for tensor in (expected[0], *expected[:3])], **close)
+    scale = len(counts) if counts and options.get("gradients") != "sum" else 1
+    for ours, theirs in zip(got[3:], expected[3:], strict=True):
+        if ours.shape == theirs.shape and not isinstance(ours, DTensor) and counts:  # a weight that is not sharded
+            dist.all_reduce(ours)
+            ours = ours / scale
+        torch.testing.assert_close(whole(ours, theirs) * scale, theirs, **close)
+    return [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in got]
+
+
+def own_tokens(device, top_k):
+    world = dist.get_world_size()
+    counts = [7, 0, 12, 3][:world] if world > 2 else [7, 12]
+    module, results = Experts(H, 24, 2 * world, bias=True, device=device), []
+    tokens = choices(sum(counts), top_k, 2 * world, device)
+    for options in transports(device) * (1 if INTERPRETED else 2):
+        torch.manual_seed(1)
+        results.append(compare(module, *tokens, counts, **options))
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("world", "top_k"), [(2, 3), (3, 2), (4, 4)])
+def test_own_tokens_match_one_process_with_the_same_bits_every_time(device, world, top_k):
+    if INTERPRETED and world == 4:
+        pytest.skip("two and three ranks reach all the code")
+    ranks.run(world, own_tokens, device, top_k)
+
+
+def same_tokens(device, split):
+    module, tokens = Experts(H, 24, 4, bias=True, device=device), choices(9, 2, 4, device)
+    results = [compare(module, *tokens, split=split, replicated=True, **options) for options in transports(device)]
+    return [[tensor.cpu() for tensor in result[:3]] for result in results]
+
+
+@pytest.mark.parametrize(("world", "split"), [(2, "intermediate"), (4, "experts")])
+def test_the_same_tokens_give_every_rank_the_same_bits(device, world, split):
+    first, *others = ranks.run(2 if INTERPRETED else world, same_tokens, device, split)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+
+
+def idle_rank(device):
+    for options in transports(device):
+        for tokens in (16, 0):
+            module = shard_experts(Experts(H, 16, 4, device=device), everyone(device), **options)
+            tokens = tokens if dist.get_rank() else 16
+            x, _, weights = choices(tokens, 2, 4, device)
+            x.requires_grad_(tokens > 0)  # an empty batch is often made by hand
+            with reference.poisoned():
+                module(x, torch.arange(2, device=device).expand(tokens, 2), weights).sum().backward()
+            for parameter in module.parameters():
+                grad = parameter.grad.to_local()
+                assert grad.isfinite().all()
+                assert grad.any() == (dist.get_rank() == 0)
+
+
+def test_a_rank_with_no_tokens_or_idle_experts_completes_backward(device):
+    ranks.run(2, idle_rank, device)
+
+
+def overflow(device):
+    module, (x, _, weights) = Experts(H, 16, 4, device=device), choices(32, 2, 4, device)
+    ids = torch.arange(2, device=device).expand(32, 2)
+    for options in transports(device):
+        small = shard_experts(copy.deepcopy(module), everyone(device), **options | {"capacity": 24})
+
+        def run(small=small):
+            small(x[:16], ids[:16], weights[:16])
+            sharding.check(small)
+
+        with pytest.raises(ValueError, match="rank 0 would receive 32 tokens, but capacity is 24"):
+            run()
+        dist.barrier()
+        compare(module, x, ids, weights, [16, 16], **options | {"capacity": 32})  # so each token went once
+
+
+def test_too_small_a_capacity_is_an_error_on_every_rank(device):
+    ranks.run(2, overflow, device)
+
+
+def squared_gate(projected):
+    gate, up = projected.chunk(2, -1)
+    return gate.square() * up
+
+
+def kinds(device):
+    for kind in ({"activation": "relu2"}, {"activation": squared_gate}, {"weight_input": True}):
+        module, tokens = Experts(H, 24, 4, bias=True, device=device, **kind), choices(14, 2, 4, device)
+        for options in transports(device):
+            compare(module, *tokens, [5, 9], gradients="sum", **options)
+        compare(module, *tokens, split="intermediate")
+
+
+def test_other_activations_and_weighted_inputs():
+    ranks.run(2, kinds, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def low_precision(device):
+    module, tokens = Experts(H, 128, 4, device=device, dtype=torch.bfloat16), choices(40, 2, 4, device, torch.bfloat16)
+    for options in transports(device):
+        module.precision = None
+        compare(module, *tokens, [17, 23], {"rtol": 0.03, "atol": 0.02}, **options)
+        module.precision = "fp8_rowwise"  # rows and groups hold the same values as in one process, so round alike
+        compare(module, *tokens, [17, 23], {"rtol": 0.03, "atol": 0.02}, **options)
+    compare(module, *tokens, None, {"rtol": 0.1, "atol": 0.15}, split="intermediate")
+
+    mixed = shard_experts(Experts(H, 16, 4, device=device), everyone(device), **transports(device)[-1])
+    with torch.autocast(device.type, torch.bfloat16):
+        y, grad_x, *_ = step(mixed, *choices(5, 2, 4, device), torch.ones(5, H, device=device).bfloat16())
+    assert (y.dtype, grad_x.dtype) == (torch.bfloat16, torch.float32)
+
+
+def test_bf16_fp8_and_autocast():
+    ranks.run(2, low_precision, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def recomputed(module):
+    return functools.partial(checkpoint, module, use_reentrant=False)
+
+
+def compiled(device, split):
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    module, tokens = Experts(H, 24, 4, bias=True, device=device), choices(14, 2, 4, device)
+    counts = [14, 0] if split == "experts" else None
+    for options in transports(device):
+        compare(module, *tokens, counts, wrap=recomputed, split=split, **options)
+
+        def wrap(module):
+            return torch.compile(lambda *tokens: recomputed(module)(*tokens), fullgraph=True, backend=backend)
+
+        compare(module, *tokens, counts, wrap=wrap, split=split, **options)
+
+
+@pytest.mark.parametrize("split", ["experts", "intermediate"])
+def test_checkpointed_and_compiled(device, split):
+    if INTERPRETED and split == "intermediate":
+        pytest.skip("its graph is the same under either transport")
+    ranks.run(2, compiled, device, split, timeout=300)
+
+
+def packed(format, width):
+    module, tokens = Experts(H, width, 4, bias=True).requires_grad_(False), choices(14, 2, 4, "cpu")
+    growth = 2 ** (torch.arange(width) // (width // 3))  # a scale applied to the wrong block shows
+    stacks = {"gate_up_proj": module.gate_up_proj, "down_proj": module.down_proj * growth}
+    for name, stack in stacks.items():
+        delattr(module, name)
+        setattr(module, name, pack(stack, format))
+    compare(module, *tokens, [5, 9])
+    compare(module, *tokens, split="intermediate")
+    share = shard_experts(module.to("meta"), everyone(torch.device("cpu")), split="intermediate")
+    assert isinstance(share.down_proj, Packed)
+    with pytest.raises(RuntimeError, match="only its share"):
+        share.state_dict()
+    return share.down_proj.shape[2], share.gate_up_proj.shape[1]
+
+
+@pytest.mark.parametrize(
+    ("format", "width", "shares"), [("fp8_block", 384, [128, 256]), ("nvfp4", 96, [48, 48]), ("mxfp4", 96, [32, 64])]
+)
+def test_packed_experts_are_cut_at_whole_blocks(format, width, shares):
+    assert ranks.run(2, packed, format, width) == [(share, 2 * share) for share in shares]
+
+
+def alone(device):
+    module, tokens = Experts(H, 24, 4, device=device), choices(14, 2, 4, device)
+    for options in ({}, *transports(device)):
+        compare(module, *tokens, [14], **options)
+
+
+@pytest.mark.gpu
+def test_one_rank_over_nccl(device):
+    ranks.run(1, alone, device, backend="nccl", fresh=True)
+
+
+def replayed(device):
+    """Captured while every token stays with the first experts, and replayed with them anywhere."""
+    world, rank = dist.get_world_size(), dist.get_rank()
+    module = Experts(H, 24, 2 * world, device=device)
+    for replicated in (False, True):
+        options = {"replicated": replicated, "transport": "peer", "capacity": 8 * world}
+        sharded = shard_experts(copy.deepcopy(module), everyone(device), **options)
+        mine = slice(0, 8) if replicated else slice(8 * rank, 8 * rank + 8)
+        static = [tensor[mine].clone() for tensor in choices(8 * world, 2, 1, device)]
+        upstream, graph, stream = torch.randn(8, H, device=device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step(sharded, *static, upstream)
+        sharding.check(sharded)
+        dist.barrier()
+        with torch.cuda.graph(graph, stream=stream):
+            got = step(sharded, *static, upstream)
+        for _ in range(3):
+            tokens = [tensor[mine] for tensor in choices(8 * world, 2, 2 * world, device)]
+            torch._foreach_copy_(static, tokens)
+            graph.replay()
+            sharding.check(sharded)
+            torch.testing.assert_close(got[:3], step(module, *tokens, upstream)[:3], **CLOSE)
+            for ours, eager in zip(got[3:], step(sharded, *tokens, upstream)[3:], strict=True):
+                assert torch.equal(ours.to_local(), eager.to_local())
+        sharding.check(sharded)
+        dist.barrier()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("world", [2, 4])
+def test_a_cuda_graph_replays_with_new_routing(device, world):
+    ranks.run(world, replayed, device)
+
+
+def normalised(projected):
+    return nn.functional.normalize(squared_gate(projected), dim=-1)
+
+
+def refusals():
+    mesh, rank = everyone(torch.device("cpu")), dist.get_rank()
+    adapted = Experts(H, 16, 4)
+    adapted.adapter = nn.Identity()
+    narrow = Experts(H, 128, 4)
+    del narrow.down_proj
+    narrow.down_proj = pack(torch.ones(4, H, 128), "fp8_block")
+    for bad, options, message in [
+        (Experts(H, 16, 3), {}, "1 has 3 experts, but must have a multiple of the mesh's 2 ranks"),
+        (Experts(H, 15, 4), {"split": "intermediate"}, "width of 15"),
+        (narrow, {"split": "intermediate"}, "a block for each of the 2 ranks"),
+        (Experts(H, 16, 4, activation=normalised), {"split": "intermediate"}, "each column alone"),
+        (Experts(H, 16, 4, activation=nn.PReLU(), gated=False), {}, "parameters to train"),
+        (shard_experts(Experts(H, 16, 4), mesh), {}, "already sharded"),
+        (adapted, {}, "adapters"),
+        (Experts(H, 16, 4 + 2 * rank), {}, "must agree on the experts' shapes"),
+        (Experts(H, 16, 4), {"split": ["experts", "rows"][rank]}, "split is 'rows'"),
+        (Experts(H, 16, 4), {"gradients": "max"}, "gradients is 'max'"),
+        (Experts(H, 16, 4), {"capacity": 0}, "capacity is 0"),
+        (Experts(H, 16, 4), {"transport": "pigeon"}, "transport is 'pigeon'"),
+    ]:
+        model = nn.Sequential(MoE(H, 16, 4, 2), bad)
+        before = list(model.parameters())
+        with pytest.raises(ValueError, match=message):
+            shard_experts(model, mesh, **options)
+        assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+        model[0](torch.ones(1, H))
+    with pytest.raises(ValueError, match="no experts"):
+        shard_experts(nn.Linear(2, 2), mesh)
+    with pytest.raises(TypeError, match="must be a DeviceMesh"):
+        shard_experts(MoE(H, 16, 4, 2), dist.group.WORLD)
+
+    x = torch.randn(2, 5, H)[rank]
+    with pytest.raises(ValueError, match="ranks 0 and 1 hold different tokens"):
+        shard_experts(MoE(H, 16, 4, 2), mesh, split="intermediate")(x)
+    with pytest.raises(ValueError, match="different dtypes, widths or numbers of choices"):
+        shard_experts(MoE(H, 16, 4, 1 + rank), mesh)(x)
+
+
+def test_errors_reach_every_rank_and_leave_the_model_unchanged():
+    ranks.run(2, refusals)
