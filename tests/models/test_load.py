@@ -1,9 +1,8 @@
-import json
-
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from models.makers import edit_config, edit_weights
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import anymoe
@@ -16,18 +15,6 @@ EXPERT = "model.layers.0.mlp.experts.1.down_proj.weight"
 def folder(tiny, tmp_path):
     tiny("qwen3_moe").save_pretrained(tmp_path)
     return tmp_path
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_weights(folder, changes):
-    """None removes a tensor."""
-    path = folder / "model.safetensors"
-    tensors = load_file(path) | changes
-    save_file({key: value.clone() for key, value in tensors.items() if value is not None}, path, {"format": "pt"})
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
@@ -59,13 +46,6 @@ def test_a_dense_model_is_refused_before_its_weights_are_read(tiny_config, tmp_p
         anymoe.load(tmp_path)
 
 
-@pytest.mark.parametrize("method", ["compressed-tensors", "modelopt", "fp8", "mxfp4"])
-def test_a_quantized_checkpoint_is_refused(folder, method):
-    edit_config(folder, quantization_config={"quant_method": method})
-    with pytest.raises(ValueError, match=f"quantized with {method}"):
-        anymoe.load(folder)
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -84,7 +64,7 @@ def test_nothing_is_left_random_or_unscaled(folder, changes, message):
 def test_a_cut_file_is_an_error(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(OSError, match="damaged or incomplete"):
+    with pytest.raises(OSError, match=r"model\.safetensors is a damaged or incomplete"):
         anymoe.load(folder)
 
 

@@ -1,38 +1,67 @@
 """Opens a checkpoint with transformers, and refuses the ones that it would open wrongly."""
 
 import copy
+import functools
+import inspect
 import os
 import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import SafetensorError
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
+from anymoe.formats.codes import find_format
+from anymoe.models.interface import NAME
 from anymoe.models.patching import find_experts, patch
+from anymoe.models.quantizer import PackedConfig
+from anymoe.models.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
+from anymoe.models.stored import open_file
 
 _QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|zero_point)$")
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+# These make transformers read or cut the experts itself.
+_RIVAL_ARGUMENTS = ("quantization_config", "distributed_config", "tp_plan", "tp_size", "device_mesh", "gguf_file")
 
 
-def load(name_or_folder: str | os.PathLike[str], **from_pretrained_arguments: Any) -> PreTrainedModel:
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    mesh: DeviceMesh | None = None,
+    **from_pretrained_arguments: Any,
+) -> PreTrainedModel:
     """A model from the Hugging Face hub or a folder, as the class that saved it, with its experts on anymoe.
 
-    Pickled weights need `use_safetensors=False`, and the checkpoint's own code needs `trust_remote_code=True`.
+    NVFP4, MXFP4 and block FP8 weights stay packed. Pickled weights need `use_safetensors=False`, and the checkpoint's
+    own code needs `trust_remote_code=True`.
+
+    Args:
+        quantize: "nvfp4", "mxfp4" or "fp8_block" packs an unquantized model's experts as they are read.
+        mesh: leave the model as `anymoe.parallel.shard_experts` would, whose keywords may be given too. Each rank
+            keeps only its share as it reads.
 
     Raises:
         OSError: the model cannot be found or read.
-        ValueError: it has no experts that anymoe can run, is quantized, or lacks some of its weights.
+        ValueError: it has no experts that anymoe can run, is quantized in another way, or lacks some of its weights.
     """
     source = os.path.expanduser(name_or_folder)
     arguments = {"trust_remote_code": False, "use_safetensors": True} | from_pretrained_arguments
     for name in ("experts_implementation", "ignore_mismatched_sizes", "output_loading_info"):
         if name in arguments:
             raise TypeError(f"load sets {name} itself; to choose it, call from_pretrained and then anymoe.patch")
+    if quantize is not None:
+        find_format(quantize, "quantize")
+    shard = None if mesh is None else _take_sharding(mesh, arguments)
 
     # All that the config can tell is checked before any weights are downloaded.
     config = _read_config(source, arguments)
-    _check_unquantized(source, config, arguments.get("quantization_config"))
+    scheme = _read_scheme(source, config, quantize, arguments)
     model_class = _saved_class(config)
     with torch.device("meta"):
         if model_class:
@@ -40,20 +69,69 @@ def load(name_or_folder: str | os.PathLike[str], **from_pretrained_arguments: An
         else:
             trusted = arguments["trust_remote_code"]
             find_experts(AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trusted))
+    if ours := bool(scheme or quantize or shard):
+        arguments = _through_quantizer(config, PackedConfig(NAME, scheme, None if scheme else quantize), arguments)
 
-    loader: Any = model_class or AutoModelForCausalLM
+    model, report = _from_pretrained(model_class or AutoModelForCausalLM, source, arguments)
+    _check_complete(source, report)
+    if not ours:
+        return patch(model)
+    quantizer = model.hf_quantizer
+    _check_complete(source, report | {"mismatched_keys": quantizer.mismatched(model)})
+    if not shard:
+        quantizer.fill(model, None)
+        return patch(model)
+    quantizer.fill(model, lambda read: shard(patch(model), _read=read))
+    return model
+
+
+def _take_sharding(mesh: DeviceMesh, arguments: dict[str, Any]) -> Callable[..., Any]:
+    """`shard_experts` with its keywords, which leave the arguments. The model goes to this rank's device."""
+    from anymoe.parallel.sharding import shard_experts
+
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a DeviceMesh: see init_device_mesh")
+    options = {name: arguments.pop(name) for name in inspect.signature(shard_experts).parameters if name in arguments}
+    device = torch.empty(0, device=mesh.device_type).device
+    given = arguments.get("device_map")
+    if given is not None and str(given) not in (device.type, str(device), str(device.index)):
+        raise ValueError(f"device_map is {given!r}, but with a mesh must be left out, or be this rank's {device}")
+    arguments["device_map"] = device
+    return functools.partial(shard_experts, mesh=mesh, **options)
+
+
+def _through_quantizer(config: PreTrainedConfig, packing: PackedConfig, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments for `from_pretrained`. It must not see the maker's `quantization_config`, which would prevail."""
+    for name in _RIVAL_ARGUMENTS:
+        if arguments.get(name) is not None:
+            raise ValueError(f"{name} is given, but cannot be combined with packed weights, quantize or mesh")
+    if not isinstance(arguments.get("config"), PreTrainedConfig):  # then the overrides are in the config already
+        kept = ("dtype", "torch_dtype")
+        arguments = {name: value for name, value in arguments.items() if name in kept or not hasattr(config, name)}
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    return arguments | {"config": config, "quantization_config": packing}
+
+
+def _from_pretrained(loader: Any, source: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     try:
-        model, report = loader.from_pretrained(
-            source, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
-        )
-    except SafetensorError as error:
+        return loader.from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **arguments)
+    except SafetensorError as error:  # which does not say of which file
+        if config := _find_file(source, "config.json", arguments):
+            for path in sorted(Path(config).parent.glob("*.safetensors")):
+                open_file(str(path))
         raise OSError(f"{source} has a damaged or incomplete safetensors file: {error}") from error
     except RuntimeError as error:
         if "conversion of the weights" not in str(error):  # transformers gives this fault no type of its own
             raise
         raise ValueError(f"{source} has weights that do not fit together: see CONVERSION in the report") from error
-    _check_complete(source, report)
-    return patch(model)
+
+
+def _find_file(source: str, name: str, arguments: dict[str, Any]) -> str | None:
+    options = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
+    options |= {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    return cached_file(source, name, **options)
 
 
 def _read_config(source: str, arguments: dict[str, Any]) -> PreTrainedConfig:
@@ -76,19 +154,18 @@ def _saved_class(config: PreTrainedConfig) -> Any:
     return model_class if model_class and type(config) is model_class.config_class else None
 
 
-def _check_unquantized(source: str, config: PreTrainedConfig, requested: Any) -> None:
-    """transformers expands compressed-tensors NVFP4 experts without their global scale, and raises nothing."""
-    for part in (config, config.get_text_config(decoder=True)):
-        if not (saved := getattr(part, "quantization_config", None)):
-            continue
-        method = dict(saved).get("quant_method", "an unnamed method")
-        message = f"{source} is quantized with {method}, but anymoe needs bf16, fp16 or fp32 weights"
-        expander = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}.get(method)
-        if not expander:
-            raise ValueError(message)
-        if not getattr(requested, "dequantize", False):
-            hint = f"anymoe.load(..., quantization_config=transformers.{expander}(dequantize=True))"
-            raise ValueError(f"{message}; {hint} expands them")
+def _read_scheme(source: str, config: PreTrainedConfig, quantize: str | None, arguments: dict[str, Any]) -> str | None:
+    """How the files are packed. None also where the caller has asked transformers to expand them."""
+    saved = declared(config)
+    if not saved and (path := _find_file(source, "hf_quant_config.json", arguments)):
+        saved = read_modelopt_file(path)
+    expands = getattr(arguments.get("quantization_config"), "dequantize", False)
+    if not saved or (expands and saved.get("quant_method") in ("fp8", "mxfp4")):
+        return None
+    scheme = find_scheme(source, saved)
+    if quantize not in (None, SCHEMES[scheme].format):
+        raise ValueError(f"quantize is {quantize!r}, but must be left out, since {source} is already in {scheme}")
+    return scheme
 
 
 def _check_complete(source: str, report: dict[str, Any]) -> None:

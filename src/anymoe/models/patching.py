@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
+from anymoe.formats import Packed
 from anymoe.models import llama4
 from anymoe.models.interface import NAME, PRECISION, on_interface, projections
 from anymoe.models.norms import replace_norm
@@ -29,10 +30,10 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> 
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module; anymoe.load takes a name")
-    wants_fp8(precision)
+    fp8 = wants_fp8(precision)
     found = find_experts(model)
     for name, module in found.items():
-        _check_weights(name, module)
+        _check_weights(name, module, fp8)
 
     for module in found.values():
         setattr(module, PRECISION, precision)
@@ -81,13 +82,19 @@ def _nested(a: str, b: str) -> bool:
     return f"{a}.".startswith(f"{b}.") or f"{b}.".startswith(f"{a}.") or not b
 
 
-def _check_weights(name: str, module: Any) -> None:
+def _check_weights(name: str, module: Any, fp8: bool) -> None:
     for projection in projections(module):
         weight: Any = getattr(module, projection, None)
+        if isinstance(weight, Packed):
+            if fp8:
+                packed = f"{name}.{projection} is packed as {weight.format}"
+                raise ValueError(f"precision is 'fp8_rowwise', but must be None, since {packed}")
+            continue
         if type(weight) not in (nn.Parameter, Tensor, DTensor):  # quantizers keep theirs in subclasses, or elsewhere
             got = "missing" if weight is None else f"a {type(weight).__name__}"
         elif weight.dtype not in (torch.bfloat16, torch.float16, torch.float32):
             got = str(weight.dtype)
         else:
             continue
-        raise ValueError(f"{name}.{projection} is {got}, but anymoe needs unquantized bf16, fp16 or fp32 experts")
+        needs = "unquantized bf16, fp16 or fp32 experts, or those that anymoe.load has packed"
+        raise ValueError(f"{name}.{projection} is {got}, but anymoe needs {needs}")

@@ -1,0 +1,145 @@
+"""Decides from the files' headers what becomes of each weight, and finds every fault that they can show."""
+
+import copy
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
+
+from anymoe.formats.codes import FORMATS
+from anymoe.models.interface import projections
+from anymoe.models.patching import find_experts
+from anymoe.models.projection import Projection, expert_number
+from anymoe.models.stored import Weight
+
+HIDDEN = "read_by_anymoe"
+
+
+class _Route(NamedTuple):
+    """The way from a name in the files to one in the model."""
+
+    target: str
+    converter: Any
+    pattern: str | None
+
+
+def _expert_by_expert() -> list[WeightConverter]:
+    """Quantizing tools work on `nn.Linear`s, and so write these names even for families that store stacks."""
+    gate, up, down = (rf"\.experts\.\d+\.{name}_proj\.weight$" for name in ("gate", "up", "down"))
+    return [
+        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
+        WeightConverter(down, ".experts.down_proj", [MergeModulelist(0)]),
+    ]
+
+
+class Plan:
+    """
+    Attributes:
+        projections: what we read, by name in the model: all experts, and the quantized `nn.Linear`s.
+        decoded: the other quantized weights, by name in the model. transformers loads them, and asks for their values.
+        renamed: what transformers is to see in place of some keys of the files.
+        shapes: of all that transformers loads.
+    """
+
+    def __init__(self, model: Any, weights: list[Weight], conversions: list[Any], quantize: str | None) -> None:
+        self.projections: dict[str, Projection] = {}
+        self.decoded: dict[str, list[tuple[Weight, _Route]]] = {}
+        self.renamed: dict[str, str] = {}
+        self._model, self._state = model, model.state_dict()
+        self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
+        self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
+
+        found = find_experts(model)
+        for name, module in found.items():
+            transposed = getattr(module, "is_transposed", True)  # Llama 4 has no such flag
+            for key in (f"{name}.{attribute}" for attribute in projections(module)):
+                self.projections[key] = Projection(key, module, self._state[key], transposed)
+        if all(getattr(module, "is_concatenated", True) for module in found.values()):
+            self._converters += _expert_by_expert()
+
+        others = defaultdict(list)
+        for weight in weights:
+            route = self._route(weight.name)
+            if route.target in self.projections:
+                self._add_experts(weight, route)
+            elif route.target in self._state:
+                others[route.target].append((weight, route))
+            elif weight.quantized:  # of a layer that the model leaves out, such as DeepSeek's for drafting tokens
+                self._show(weight)
+        for target, group in others.items():
+            if self._state[target].is_floating_point() and any(weight.quantized for weight, _ in group):
+                self._add_other(target, group)
+        for projection in self.projections.values():
+            projection.check_complete()
+            projection.format = _format(projection, quantize)
+        self.shapes = {key: tensor.shape for key, tensor in self._state.items() if key not in self.projections}
+
+    def decode(self, target: str) -> dict[str, Tensor]:
+        """The values that transformers would have for `target`, and any split from it, were they not quantized."""
+        group = self.decoded[target]
+        if not (converter := copy.deepcopy(group[0][1].converter)):
+            return {target: group[0][0].decode()}
+        for weight, route in group:
+            converter.add_tensor(target, weight.name, route.pattern, weight.decode)
+        return converter.convert(target, model=self._model, config=self._model.config)
+
+    def _route(self, name: str) -> _Route:
+        """As transformers finds it."""
+        prefix = self._model.base_model_prefix
+        target, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._state)
+        if target not in self._state and name in self._state:
+            return _Route(name, None, None)
+        return _Route(target, next((c for c in self._converters if pattern in c.source_patterns), None), pattern)
+
+    def _add_experts(self, weight: Weight, route: _Route) -> None:
+        target, converter, pattern = route
+        expert = None
+        if pattern and ("*" in pattern or r"\d" in pattern):
+            expert, names = expert_number(weight.name), converter.target_patterns
+            # ERNIE numbers its text experts and its vision experts as one list.
+            count = self.projections[target].shape[0]
+            which = min(expert // count, len(names) - 1)
+            target, expert = target.replace(names[0], names[which]), expert - which * count
+        part = converter.source_patterns.index(pattern) if converter else 0
+        self.projections[target].add(weight, converter, part, expert)
+        self._hide(weight)
+
+    def _add_other(self, target: str, group: list[tuple[Weight, _Route]]) -> None:
+        module, (weight, route) = self._model.get_submodule(target.rpartition(".")[0]), group[0]
+        tied = self._model.all_tied_weights_keys
+        is_linear = type(module) is nn.Linear and target.endswith(".weight")
+        if is_linear and not route.converter and target not in (*tied, *tied.values()):
+            self.projections[target] = Projection(target, module, self._state[target])
+            self.projections[target].add(weight, None, 0, None)
+            return self._hide(weight)
+        self.decoded[target] = group
+        for weight, route in group:
+            weight.check(weight.shape if route.converter else self._state[target].shape)
+            self._show(weight)
+
+    def _hide(self, weight: Weight) -> None:
+        self.renamed |= {entry.key: HIDDEN for entry in weight.entries.values()}
+
+    def _show(self, weight: Weight) -> None:
+        """transformers sees the codes under the weight's own name, and no scales."""
+        self._hide(weight)
+        if codes := weight.entries.get(weight.scheme.codes if weight.scheme and weight.quantized else ""):
+            self.renamed[codes.key] = weight.name
+
+
+def _format(projection: Projection, quantize: str | None) -> str | None:
+    """A stack has one format, so it is decoded if its maker has left only some of its experts unquantized."""
+    weights = [weight for weight, _ in projection.sources.values()]
+    if not quantize:
+        return weights[0].scheme.format if weights[0].scheme and all(w.quantized for w in weights) else None
+    kind, width = FORMATS[quantize], projection.shape[2]
+    if kind.per_byte == 2 and width % kind.block:
+        raise ValueError(f"has rows of {width} in {projection.name}, but {quantize} needs a multiple of {kind.block}")
+    return quantize
