@@ -1,4 +1,7 @@
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ def generate(*arguments):
 
 
 def save_model(folder, family="mixtral", **sizes):
-    sizes |= {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    sizes |= {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range": 0.3, "eos_token_id": None}
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes), experts_implementation="eager")
     model.generation_config.do_sample = True  # the command is greedy all the same
@@ -25,10 +28,10 @@ def save_model(folder, family="mixtral", **sizes):
     return model
 
 
-def save_tokenizer(folder, template):
+def save_tokenizer(folder, template, **special):
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="<end>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template, **special).save_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -47,13 +50,93 @@ def test_prints_the_greedy_answer_and_nothing_else(tmp_path, template, seen, cou
     assert re.search(rf"{count} tokens? on .+ tokens/s\n$", result.stderr)
 
 
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A folder, and the model in it."""
+    folder = tmp_path_factory.mktemp("a model")
+    torch.manual_seed(0)
+    model = save_model(folder, num_local_experts=4, max_position_embeddings=24)
+    save_tokenizer(folder, TEMPLATE)
+    return folder, model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def expected(model, seen="user w1 assistant", count=12, **options):
+    ids = torch.tensor([[WORDS.index(word) for word in seen.split()]], device=model.device)
+    torch.manual_seed(3)
+    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
+    return " ".join(WORDS[token] for token in tokens[0, ids.shape[1] :]) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ("--temperature 9", {"temperature": 9.0, "top_k": 0}),
+        ("--top-k 3", {"top_k": 3}),
+        ("--top-p 0.6", {"top_p": 0.6, "top_k": 0}),
+        ("--min-p 0.3 --temperature 2", {"min_p": 0.3, "temperature": 2.0, "top_k": 0}),
+        ("--repetition-penalty 9 --temperature 0 --top-k 5", {"repetition_penalty": 9.0, "do_sample": False}),
+    ],
+)
+def test_samples_as_transformers_does_from_the_same_seed(saved, flags, options):
+    folder, model = saved
+    result = generate(folder, "w1", "--max-new-tokens", 12, "--seed", 3, *flags.split())
+    assert result.stdout == expected(model, **options) != expected(model, do_sample=False)
+
+
+def test_takes_a_system_turn_and_stops_at_the_end_of_the_context(saved):
+    folder, model = saved
+    result = generate(folder, "w1", "--system", "w7 ", "--device-map", "auto")
+    assert result.stdout == expected(model, "<end> w7 user w1 assistant", 19, do_sample=False)
+    assert "context of 24 tokens" in result.stderr
+
+
+def test_stops_at_the_tokenizers_end_token_too(saved, tmp_path):
+    saved[1].save_pretrained(tmp_path)
+    words = expected(saved[1], do_sample=False).split()
+    save_tokenizer(tmp_path, TEMPLATE, eos_token=words[3])
+    assert generate(tmp_path, "w1").stdout.split() == words[: words.index(words[3])]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["w1 " * 22], "24 tokens, but must be under .* 24"), (["w1", "--device-map", "gpu"], "'gpu', but must be")],
+)
+def test_what_the_model_cannot_do_fails_before_it_loads(saved, monkeypatch, arguments, message):
+    monkeypatch.setattr("anymoe.models.opening.load", None)
+    result = generate(saved[0], *arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert re.search(f"^error: .*{message}", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.gpu)])
+def test_torchrun_shards_packed_experts_and_prints_one_answer(saved, ranks):
+    """On one GPU, two ranks share it over gloo without graphs, and one rank has NCCL inside its graphs."""
+    arguments = [str(saved[0]), "w1", "--max-new-tokens", "12", "--quantize", "nvfp4", "--top-k", "9", "--seed", "3"]
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", f"--nproc-per-node={ranks}"]
+    done = subprocess.run(
+        [sys.executable, "-m", *torchrun, "-m", "anymoe", "generate", *arguments],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == generate(*arguments).stdout != expected(saved[1], top_k=9)
+    assert done.stderr.count("tokens/s") == 1
+    assert done.stderr.count("without CUDA graphs") == (0 < torch.cuda.device_count() < ranks), done.stderr
+
+
 @pytest.mark.parametrize(
     ("prepare", "name", "message"),
     [
         (None, "{folder}/absent", "neither a folder nor a hub name"),
         (None, "not a name", "neither a folder nor a hub name"),
         (None, "{folder}", "no config.json"),
-        (lambda folder: save_model(folder, "llama"), "{folder}", "LlamaForCausalLM has no experts"),
+        (
+            lambda folder: (save_model(folder, "llama"), save_tokenizer(folder, None)),
+            "{folder}",
+            "LlamaForCausalLM has no experts",
+        ),
         (save_model, "{folder}", "tokenizer"),
     ],
 )
@@ -65,7 +148,16 @@ def test_an_unusable_model_is_one_clear_error(tmp_path, prepare, name, message):
     assert re.search(f"^error: .*{message}", result.stderr, re.MULTILINE)
 
 
-@pytest.mark.parametrize(("arguments", "message"), [([" "], "empty"), (["hi", "--max-new-tokens", 0], "Invalid value")])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([" "], "empty"),
+        (["caf\udce9"], "UTF-8"),
+        (["hi", "--max-new-tokens", 0], "Invalid value"),
+        (["hi", "--temperature", "inf"], "finite"),
+        (["hi", "--quantize", "int4"], "nvfp4"),
+    ],
+)
 def test_bad_arguments_fail_before_anything_loads(tmp_path, arguments, message):
     result = generate(tmp_path, *arguments)
     assert result.exit_code == 2

@@ -1,14 +1,21 @@
 """Answers one prompt, printing the text as it comes."""
 
+import os
+import sys
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import transformers
 from torch import Tensor
-from transformers import AutoTokenizer, TextStreamer
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import TextStreamer
 
-from anymoe.models.loading import load
+from anymoe.models.decoding import Decoder
+from anymoe.models.opening import Source, context_length, room_after
+from anymoe.models.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -31,33 +38,59 @@ class _TimedStreamer(TextStreamer):
         super().put(value)
 
 
-def answer(name_or_folder: str, prompt: str, max_new_tokens: int) -> Timing:
-    """Print the model's greedy answer on stdout. It runs on the GPU when there is one."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model: Any = load(name_or_folder, device_map=device)
-    if not model.can_generate():
-        raise ValueError(f"{name_or_folder} is a {type(model).__name__}, which does not generate text")
-    tokenizer = AutoTokenizer.from_pretrained(name_or_folder, trust_remote_code=False)
-    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():  # what transformers makes of no files
-        raise FileNotFoundError(f"{name_or_folder} has no tokenizer files")
+def answer(
+    source: Source, prompt: str, max_new_tokens: int, sampling: Sampling, *, system: str | None, seed: int | None
+) -> Timing | None:
+    """Print the model's answer on stdout. Under torchrun the experts are sharded, and later ranks return None."""
+    if dist.is_torchelastic_launched() and source.device_map is not None:
+        raise ValueError("--device-map is given, but must not be under torchrun, where each rank takes one device")
+    context = context_length(source.config())
+    tokenizer = source.tokenizer()
+    ids = _tokenize(tokenizer, prompt, system)
+    allowed = min(max_new_tokens, room_after(ids.shape[1], context) or max_new_tokens)
 
-    inputs: Any
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    ids = inputs["input_ids"].to(device)
-    streamer = _TimedStreamer(tokenizer)
-    model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=max_new_tokens,
-        do_sample=False,
-        num_beams=1,
-        streamer=streamer,
-    )
+    mesh = _join_ranks() if dist.is_torchelastic_launched() else None
+    streamer = _TimedStreamer(tokenizer) if mesh is None or dist.get_rank() == 0 else None
+    if streamer is None:
+        transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
+    try:
+        model = source.model(tokenizer, mesh)
+        if seed is not None:
+            torch.manual_seed(seed)
+        decoder = Decoder(model, graphs=source.graphs, group=None if mesh is None else mesh.get_group())
+        options = sampling.options(model.generation_config)
+        decoder.generate(ids.to(model.device), streamer=streamer, max_new_tokens=allowed, **options)
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(f"the GPU is out of memory; try --quantize, or more GPUs. {error}") from error
+    if mesh is not None:  # not after an error, when the others may never come: torchrun ends them
+        decoder.close()
+        dist.destroy_process_group()
+    if streamer is None:
+        return None
 
     start, first, *rest = streamer.times
+    if 1 + len(rest) == allowed < max_new_tokens:
+        print(f"The answer stops at the end of the model's context of {context} tokens.", file=sys.stderr)
+    device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu"
+    ranks = f"{mesh.size()} x " if mesh is not None and mesh.size() > 1 else ""
     rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
-    return Timing(torch.cuda.get_device_name() if device == "cuda" else device, 1 + len(rest), first - start, rate)
+    return Timing(ranks + device, 1 + len(rest), first - start, rate)
+
+
+def _tokenize(tokenizer: Any, prompt: str, system: str | None) -> Tensor:
+    if not tokenizer.chat_template:
+        if system is not None:
+            raise ValueError("--system is given, but the model has no chat template to put it in")
+        return tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"]
+    chat = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+
+def _join_ranks() -> DeviceMesh:
+    """All of torchrun's ranks: over NCCL, or over gloo on CPUs and where ranks share a GPU, which NCCL refuses."""
+    if gpus := torch.cuda.device_count():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    assert dist.group.WORLD is not None
+    return DeviceMesh.from_group(dist.group.WORLD, "cuda" if gpus else "cpu")

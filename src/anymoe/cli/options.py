@@ -1,0 +1,38 @@
+"""What `generate` and `serve` share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from os import environ
+from typing import Annotated
+
+import typer
+
+
+class Format(StrEnum):
+    nvfp4 = "nvfp4"
+    mxfp4 = "mxfp4"
+    fp8_block = "fp8_block"
+
+
+Model = Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")]
+Quantize = Annotated[Format | None, typer.Option(help="Pack a 16-bit model's experts while it loads.")]
+DeviceMap = Annotated[
+    str | None,
+    typer.Option(help="auto spreads the layers over all GPUs; or cpu, cuda:1 and so on. By default the first GPU."),
+]
+TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")]
+CudaGraphs = Annotated[bool, typer.Option(help="On a GPU, decode in CUDA graphs where the model allows.")]
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """A fault in what the user gave is a line on stderr and exit status 1."""
+    try:
+        yield
+    except BrokenPipeError:  # the reader has left, as `head` does: typer ends quietly
+        raise
+    except (OSError, ValueError, MemoryError) as error:
+        rank = f" on rank {environ['RANK']}" if "TORCHELASTIC_RUN_ID" in environ else ""
+        typer.echo(f"error{rank}: {error}", err=True)
+        raise typer.Exit(1) from error

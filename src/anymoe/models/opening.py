@@ -1,0 +1,74 @@
+"""Opens a model and its tokenizer as `generate` and `serve` are told to."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from transformers import AutoTokenizer, PreTrainedConfig
+
+from anymoe.models.loading import _read_config, load
+
+_DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A hub name or a folder, and how to run it."""
+
+    name: str
+    quantize: str | None = None
+    device_map: str | None = None  # the GPU when there is one
+    trust_remote_code: bool = False
+    graphs: bool = True
+
+    def config(self) -> PreTrainedConfig:
+        return _read_config(os.path.expanduser(self.name), {"trust_remote_code": self.trust_remote_code})
+
+    def tokenizer(self) -> Any:
+        tokenizer = AutoTokenizer.from_pretrained(
+            os.path.expanduser(self.name), trust_remote_code=self.trust_remote_code
+        )
+        if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():  # what transformers makes of no files
+            raise FileNotFoundError(f"{self.name} has no tokenizer files")
+        return tokenizer
+
+    def model(self, tokenizer: Any, mesh: DeviceMesh | None = None) -> Any:
+        """With a mesh, this rank's share of the experts, for ranks that all hold the same tokens."""
+        place: dict[str, Any] = {"device_map": self._place()} if mesh is None else {"mesh": mesh, "replicated": True}
+        model: Any = load(self.name, quantize=self.quantize, trust_remote_code=self.trust_remote_code, **place)
+        if not model.can_generate():
+            raise ValueError(f"{self.name} is a {type(model).__name__}, which does not generate text")
+        # Some checkpoints name the end of a document in the one place, and the end of a turn in the other.
+        ends = model.generation_config.eos_token_id
+        ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+        model.generation_config.eos_token_id = sorted(ends) or None
+        return model
+
+    def _place(self) -> str:
+        if self.device_map is None:
+            return "cuda" if torch.cuda.is_available() else "cpu"
+        gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+        if self.device_map not in (known := (*_DEVICE_MAPS, "cpu", *["cuda"] * bool(gpus), *gpus)):
+            raise ValueError(f"--device-map is {self.device_map!r}, but must be one of {', '.join(known)}")
+        return self.device_map
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """How many tokens the model takes, prompt and answer together, if its config says."""
+    text = config.get_text_config(decoder=True)
+    if not (length := getattr(text, "max_position_embeddings", None)):
+        return None
+    # Users stretch a model by adding a rope factor, and leave its stated length alone.
+    rope = getattr(text, "rope_parameters", None) or {}
+    return max(length, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length)))
+
+
+def room_after(prompt_tokens: int, context: int | None) -> int | None:
+    """How many tokens an answer may have."""
+    if context is not None and prompt_tokens >= context:
+        raise ValueError(f"the prompt has {prompt_tokens} tokens, but must be under the model's context of {context}")
+    if not prompt_tokens:
+        raise ValueError("the prompt has no tokens, but must have some")
+    return None if context is None else context - prompt_tokens
