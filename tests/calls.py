@@ -1,10 +1,13 @@
 """Small calls of the public functions, as `functools.partial` values."""
 
+import copy
 import functools
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import anymoe
+from anymoe.formats import Packed
 from anymoe.ops.table import OPERATORS
 from anymoe.shapes import Shape
 
@@ -16,16 +19,20 @@ def replace(call, **changes):
     return functools.partial(call.func, *args, **{**call.keywords, **changes})
 
 
-def map_tensors(call, change):
+def map_tensors(call, change, change_packed=lambda packed: packed):
     def each(value):
-        return change(value) if torch.is_tensor(value) else value
+        return change_packed(value) if isinstance(value, Packed) else tree_map_only(torch.Tensor, change, value)
 
     return functools.partial(call.func, *map(each, call.args), **{k: each(v) for k, v in call.keywords.items()})
 
 
 def moved(call, device):
     """Calls are built on the CPU, so that every device is tested on the same values."""
-    return map_tensors(call, lambda tensor: tensor.detach().to(device).requires_grad_(tensor.requires_grad))
+    return map_tensors(
+        call,
+        lambda tensor: tensor.detach().to(device).requires_grad_(tensor.requires_grad),
+        lambda packed: copy.deepcopy(packed).to(device),
+    )
 
 
 def experts_call(device, dtype=torch.bfloat16, *, tokens=16, trains=True, ids=None, **shape):
@@ -48,11 +55,11 @@ def laid_out(tensor, layout):
     if layout == "contiguous":
         return tensor
     if layout == "reversed":
-        copy = tensor.detach().permute(*reversed(range(tensor.dim()))).contiguous()
-        return copy.permute(*reversed(range(tensor.dim()))).requires_grad_(tensor.requires_grad)
+        other = tensor.detach().permute(*reversed(range(tensor.dim()))).contiguous()
+        return other.permute(*reversed(range(tensor.dim()))).requires_grad_(tensor.requires_grad)
     if layout == "transposed":
-        copy = tensor.detach().transpose(-1, max(0, tensor.dim() - 2)).contiguous()
-        return copy.transpose(-1, max(0, tensor.dim() - 2)).requires_grad_(tensor.requires_grad)
+        other = tensor.detach().transpose(-1, max(0, tensor.dim() - 2)).contiguous()
+        return other.transpose(-1, max(0, tensor.dim() - 2)).requires_grad_(tensor.requires_grad)
     start, step, extra = {"padded": (0, 1, 16), "shifted": (1, 1, 16), "stepped": (0, 2, 0)}[layout]
     width = tensor.shape[-1]
     room = tensor.new_full((*tensor.shape[:-1], width * step + extra), torch.nan if tensor.is_floating_point() else 99)

@@ -6,6 +6,7 @@ import warnings
 
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 import anymoe
 import reference_fp8
@@ -47,10 +48,33 @@ def linear(x, weight, bias, factor, precision):
     return F.linear(x, weight, bias) * (1 if factor is None else factor)
 
 
+def decoded(packed):
+    """The fp64 weights of a `Packed`, by the formats' definitions."""
+
+    def small_float(bits, exponent_bits, mantissa_bits):
+        sign, exponent = bits >> exponent_bits + mantissa_bits, (bits >> mantissa_bits) % 2**exponent_bits
+        significand = (exponent > 0) + (bits % 2**mantissa_bits).double() / 2**mantissa_bits
+        return (1 - 2 * sign) * significand * (exponent.clamp(min=1) + 1 - 2 ** (exponent_bits - 1)).double().exp2()
+
+    codes, scales = packed.codes.long(), packed.scales
+    if packed.format == "fp8_block":
+        return small_float(codes, 4, 3) * scales.repeat_interleave(128, 2)[..., : codes.shape[2]]
+    values = small_float(torch.stack([codes % 16, codes // 16], 3).flatten(2), 2, 1)
+    if packed.format == "mxfp4":
+        return values * (scales.double() - 127).exp2().repeat_interleave(32, 2)
+    return values * small_float(scales.long(), 4, 3).repeat_interleave(16, 2) * packed.global_scales[..., None]
+
+
+def merged(stack, adapter, dtype):
+    stack = stack if torch.is_tensor(stack) else decoded(stack).to(dtype)
+    return stack if adapter is None else stack + adapter[1] @ adapter[0]
+
+
 def experts(
     x, ids, weights, gate_up, down, *, activation="swiglu", gate_up_bias=None, down_bias=None, interleaved=False,
-    weight_input=False, precision=None,
+    weight_input=False, precision=None, gate_up_adapter=None, down_adapter=None,
 ):  # fmt: skip
+    gate_up, down = merged(gate_up, gate_up_adapter, x.dtype), merged(down, down_adapter, x.dtype)
     y = torch.zeros_like(x, dtype=torch.promote_types(x.dtype, torch.float32))
     biases = [[None] * len(down) if bias is None else bias.unbind() for bias in (gate_up_bias, down_bias)]
     for expert, (first, second, first_bias, second_bias) in enumerate(zip(gate_up, down, *biases, strict=True)):
@@ -127,13 +151,14 @@ def results(call, function=None, cast=lambda tensor: tensor):
     """The outputs of a `functools.partial`, then the gradients of its arguments, by name."""
 
     def prepare(value):
-        return cast(value.detach()).requires_grad_(value.requires_grad) if torch.is_tensor(value) else value
+        return cast(value.detach()).requires_grad_(value.requires_grad)
 
-    args, keywords = list(map(prepare, call.args)), {name: prepare(value) for name, value in call.keywords.items()}
+    args, keywords = tree_map_only(torch.Tensor, prepare, (call.args, call.keywords))
     outputs = (function or call.func)(*args, **keywords)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     found = {f"output {place}": output.detach() for place, output in enumerate(outputs)}
-    named = {**dict(enumerate(args)), **keywords}
+    paths = tree_flatten_with_path({**dict(enumerate(args)), **keywords})[0]
+    named = {"".join(map(str, (path[0].key, *path[1:]))): value for path, value in paths}
     leaves = {f"gradient of {name}": value for name, value in named.items() if getattr(value, "requires_grad", False)}
     if leaves:
         outputs = [output for output in outputs if output.is_floating_point()]

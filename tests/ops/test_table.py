@@ -114,7 +114,9 @@ def test_cuda_graph_on_a_side_stream_follows_new_inputs(build):
     results(call)
 
     def tensors(call):
-        return [value for value in (*call.args, *call.keywords.values()) if torch.is_tensor(value)]
+        values = (*call.args, *call.keywords.values())
+        buffers = [buffer for value in values if isinstance(value, torch.nn.Module) for buffer in value.buffers()]
+        return [*filter(torch.is_tensor, values), *buffers]
 
     def step(call):
         output = call()

@@ -13,12 +13,18 @@ class Format(NamedTuple):
     per_byte: int  # weights
     block: int  # how many weights of a row share a scale
     scale_dtype: torch.dtype
+    multiple: int  # of a row's length
+
+    @property
+    def planes(self) -> int:
+        """How many weights an int16 word holds."""
+        return 2 * self.per_byte
 
 
 FORMATS = {
-    "nvfp4": Format(2, 16, torch.uint8),
-    "mxfp4": Format(2, 32, torch.uint8),
-    "fp8_block": Format(1, 128, torch.float32),
+    "nvfp4": Format(2, 16, torch.uint8, 16),
+    "mxfp4": Format(2, 32, torch.uint8, 32),
+    "fp8_block": Format(1, 128, torch.float32, 2),
 }
 
 

@@ -75,8 +75,8 @@ class Packed(nn.Module):
             got = f"has shape {list(codes.shape)}" if isinstance(codes, Tensor) else "is missing"
             raise ValueError(f"codes {got}, but must be [E,N,K{'/2' * (kind.per_byte - 1)}]")
         E, N, K = self.shape
-        if kind.per_byte == 2 and K % kind.block:
-            raise ValueError(f"rows hold {K} weights, but {self.format} needs a multiple of {kind.block}")
+        if K % kind.multiple:
+            raise ValueError(f"rows hold {K} weights, but {self.format} needs a multiple of {kind.multiple}")
         needs = {"codes": (codes.shape, torch.uint8), "scales": ((E, N, -(-K // kind.block)), kind.scale_dtype)}
         if self.format == "nvfp4":
             needs["global_scales"] = ((E, N), torch.float32)
@@ -87,6 +87,8 @@ class Packed(nn.Module):
             got = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
             if got != wanted:
                 raise ValueError(f"{name} is {got}, but must be {wanted} for {self.format}")
+            if not tensor.is_contiguous():
+                raise ValueError(f"{name} has strides {list(tensor.stride())}, but must be contiguous")
             if not tensor.is_meta and tensor.numel() and self._holds_nan(name, tensor):
                 raise ValueError(f"{name} holds NaN or infinity, but {self.format} weights must be finite")
 

@@ -55,8 +55,8 @@ def pack(weight: Tensor, format: str) -> Packed:
     if weight.ndim != 3 or not weight.numel():
         raise ValueError(f"weight has shape {list(weight.shape)}, but must be [E,N,K] and not empty")
     E, N, K = weight.shape
-    if kind.per_byte == 2 and K % kind.block:
-        raise ValueError(f"weight has rows of {K}, but {format} needs a multiple of {kind.block}")
+    if K % kind.multiple:
+        raise ValueError(f"weight has rows of {K}, but {format} needs a multiple of {kind.multiple}")
 
     parts = [
         weight.new_empty(E, N, K // kind.per_byte, dtype=torch.uint8),

@@ -71,9 +71,9 @@ def _project(
     return c
 
 
-def few_rows_pay(slots: int, gate_up: torch.Tensor) -> bool:
+def few_rows_pay(slots: int, experts: int) -> bool:
     """Whether an expert's rows will mostly fit one tile. Each further tile reads its weights again."""
-    return 0 < slots <= min(_MOST_SLOTS, max(16, 10 * gate_up.shape[0]))
+    return 0 < slots <= min(_MOST_SLOTS, max(16, 10 * experts))
 
 
 def few_rows_experts(

@@ -6,6 +6,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anymoe.activation import IDENTITY, Epilogue
+from anymoe.formats.codes import Codes
 from anymoe.kernels.blocks import (
     aligned,
     at,
@@ -21,10 +22,12 @@ from anymoe.kernels.blocks import (
 )
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.epilogue import activate, add_bias, gate_term, tile_columns
+from anymoe.kernels.packed_rows import in_planes, packed_rows, packed_rows_pay
 from anymoe.kernels.scaling import scale_product
 from anymoe.kernels.schedule import schedule
 from anymoe.kernels.tiles import gemm_tile
-from anymoe.scaled import Operand, unpack
+from anymoe.kernels.unpack import unpack_in_turn
+from anymoe.scaled import Operand, Scaled, unpack
 
 
 @triton.jit
@@ -121,9 +124,10 @@ def _launch(
     c: torch.Tensor | None,
     activated: torch.Tensor | None,
     epilogue: Epilogue,
+    typical_rows: int,
 ) -> None:
     (a, a_scales, dtype), (b, b_scales, _) = unpack(rows), unpack(stack)
-    (M, K), (G, _, N) = a.shape, b.shape
+    (M, K), N = a.shape, b.shape[2]
     if M == 0 or N == 0:
         return
     target = current_target()
@@ -133,7 +137,7 @@ def _launch(
     view = b.unflatten(2, (2, N // 2)) if epilogue.paired else b
     view = view.movedim(1, -1) if k_contiguous else view
     descriptors = describable(target, a, view, left, right, activated)
-    tile = gemm_tile(target, a.dtype, M // G, N, descriptors or aligned(a, view, left, right, activated), dtype)
+    tile = gemm_tile(target, a.dtype, typical_rows, N, descriptors or aligned(a, view, left, right, activated), dtype)
     if epilogue.paired:
         block = [1, 2, tile.cols // 2, tile.depth] if k_contiguous else [1, tile.depth, 1, tile.cols // 2]
     else:
@@ -152,27 +156,53 @@ def _launch(
     )  # fmt: skip
 
 
-def _new_result(a: Operand, b: Operand, narrower: int) -> torch.Tensor:
-    (rows, _, dtype), (stack, _, _) = unpack(a), unpack(b)
+def _multiply(
+    a: Operand,
+    b: Operand | Codes,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None,
+    c: torch.Tensor | None,
+    activated: torch.Tensor | None,
+    epilogue: Epilogue,
+) -> None:
+    """Packed weights are decoded a few experts at a time, each run with a launch of its own."""
+    rows, _, dtype = unpack(a)
+    typical = len(rows) // (len(offsets) - 1)
+    if not isinstance(b, Codes):
+        _launch(a, b, offsets, bias, c, activated, epilogue, typical)
+    elif len(rows):
+        for start, stop, weights in unpack_in_turn(b, dtype, len(rows)):
+            part = None if bias is None else bias[start:stop]
+            _launch(a, weights, offsets[start : stop + 1], part, c, activated, epilogue, typical)
+
+
+def _new_result(a: Operand, b: Operand | Codes, narrower: int) -> torch.Tensor:
+    (rows, _, dtype), stack = unpack(a), b.values if isinstance(b, Scaled) else b
     return rows.new_empty(len(rows), stack.shape[2] // narrower, dtype=dtype)
 
 
-def ragged_rows(a: Operand, b: Operand, offsets: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def ragged_rows(
+    a: Operand, b: Operand | Codes, offsets: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     """[M,K] x [G,K,N] -> [M,N]. Rows past the last group are left unwritten."""
+    if isinstance(a, torch.Tensor) and isinstance(b, Codes) and packed_rows_pay(len(a), b):
+        return packed_rows(in_planes(a, b), b, offsets, bias)
     c = _new_result(a, b, 1)
-    _launch(a, b, offsets, bias, c, None, IDENTITY)
+    _multiply(a, b, offsets, bias, c, None, IDENTITY)
     return c
 
 
 def ragged_rows_activated(
     a: Operand,
-    b: Operand,
+    b: Operand | Codes,
     offsets: torch.Tensor,
     bias: torch.Tensor | None,
     epilogue: Epilogue,
     pre: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The activation of `ragged_rows`. The product itself goes to `pre`, if that is given."""
+    if pre is None and isinstance(a, torch.Tensor) and isinstance(b, Codes) and packed_rows_pay(len(a), b):
+        return packed_rows(in_planes(a, b), b, offsets, bias, epilogue)
     activated = _new_result(a, b, 1 + epilogue.gated)
-    _launch(a, b, offsets, bias, pre, activated, epilogue)
+    _multiply(a, b, offsets, bias, pre, activated, epilogue)
     return activated

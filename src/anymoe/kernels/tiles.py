@@ -78,3 +78,16 @@ def few_rows_tile(target: Target, dtype: torch.dtype, depth_contiguous: bool) ->
     if dtype == torch.float32:
         return tile._replace(depth=32)
     return tile if depth_contiguous else tile._replace(cols=2 * tile.cols, depth=tile.depth // 2)
+
+
+def packed_tile(target: Target, dtype: torch.dtype, planes: int, fast: bool, rows: int, groups: int) -> Tile:
+    """The tile for packed weights, `planes` to a word. `fast` decodes them in pairs; singly they fill the registers."""
+    stages = min(3, _tiles(target).few_rows.stages)
+    if dtype == torch.float32:
+        return Tile(16, 32, 16 * planes, 4, stages)
+    if rows > max(16, 12 * groups):
+        return Tile(64, 64, 32 * planes, 4, stages)
+    if not fast:
+        return Tile(16, 64, 32 * planes, 4, stages)
+    height = 8 if rows <= max(8, 4 * groups) else 16
+    return Tile(height, 32, 256, 2, stages) if planes == 4 else Tile(height, 64, 128, 4, stages + 1)

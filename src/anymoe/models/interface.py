@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
 from anymoe.models.gates import find_gate
-from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
+from anymoe.nn.stacks import DESCRIBERS, SHARDING, Layout, run_experts
 
 NAME = "anymoe"
 PRECISION = "_anymoe_precision"  # the attribute in which `patch` leaves it on an experts module
@@ -27,7 +27,8 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     (tokens, hidden), top_k = hidden_states.shape, top_k_index.shape[1]
     rows = hidden_states[:, None].expand(tokens, top_k, hidden).reshape(-1, hidden)
     ids = top_k_index.reshape(-1, 1)
-    skipped = (ids < 0) | (ids >= module.down_proj.shape[0])
+    count = getattr(module, SHARDING).experts if hasattr(module, SHARDING) else module.down_proj.shape[0]
+    skipped = (ids < 0) | (ids >= count)
     out = _run(module, rows, ids, torch.ones_like(ids, dtype=torch.float32))
     out = module._apply_post_expert_norm(out, ids.masked_fill(skipped, 0).flatten()).masked_fill(skipped, 0)
     return (out.view(tokens, top_k, hidden).float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

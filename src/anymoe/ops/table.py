@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anymoe.activation import find_activation
+from anymoe.formats import pack
+from anymoe.formats.codes import FORMATS
 from anymoe.ops.experts import experts
 from anymoe.ops.grouped_mm import grouped_mm
 from anymoe.ops.norm import add_rms_norm, rms_norm
@@ -83,6 +85,18 @@ def _decode(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Ca
     return _experts(shape, min(tokens, 4), dtype, device, trains=False)
 
 
+def _packed(build: Callable[..., Call], format: str) -> Callable[..., Call]:
+    """The same call on frozen weights. Widths that the format cannot hold are rounded up."""
+
+    def packed(shape: Shape, *arguments: Any) -> Call:
+        unit = FORMATS[format].multiple
+        hidden, intermediate = (size + -size % unit for size in (shape.hidden, shape.intermediate))
+        call = build(replace(shape, hidden=hidden, intermediate=intermediate, transposed=False), *arguments)
+        return functools.partial(experts, *call.args[:3], *(pack(w, format) for w in call.args[3:]), **call.keywords)
+
+    return packed
+
+
 def _norm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, adds: bool = False) -> Call:
     sizes = [*[(tokens, shape.hidden)] * (1 + adds), (shape.hidden,)]
     tensors = [_normal(size, dtype, device).requires_grad_() for size in sizes]
@@ -122,6 +136,8 @@ OPERATORS = {
         Operator("experts", _experts),
         Operator("experts_prefill", functools.partial(_experts, trains=False)),
         Operator("experts_decode", _decode),
+        *(Operator(f"experts_{format}", _packed(_experts, format)) for format in FORMATS),
+        *(Operator(f"experts_{format}_decode", _packed(_decode, format)) for format in FORMATS),
         Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
         Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
         Operator("quantize_rows", _quantize_rows, _without_fp8),

@@ -38,8 +38,12 @@ def forward_only(
     first = put_together(gate_up, gate_up_format, gate_up_scales, gate_up_global_scales)
     second = put_together(down, down_format, down_scales, down_global_scales)
     with products(x, fp8) as mm:
-        if mm.run is not plain and not fp8 and mm.run.few_rows_pay(ids.numel(), first):
-            return mm.run.few_rows_experts(x, ids, weights, first, gate_up_bias, second, down_bias, epilogue)
+        if mm.run is not plain and not fp8:
+            operands = (x, ids, weights, first, gate_up_bias, second, down_bias, epilogue)
+            if not gate_up_format and not down_format and mm.run.few_rows_pay(ids.numel(), len(down)):
+                return mm.run.few_rows_experts(*operands)
+            if gate_up_format and down_format and mm.run.few_packed_pay(ids.numel(), first, second):
+                return mm.run.few_packed_experts(*operands)
         plan = Plan(*mm.run.sort(ids, len(down)))
         activated = passes.up(mm, plan, x, first, gate_up_bias, epilogue, None)
         return passes.down(mm, plan, activated, weights, second, down_bias)
