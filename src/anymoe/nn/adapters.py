@@ -1,0 +1,139 @@
+"""Low-rank adapters on stacked experts, packed or not."""
+
+import math
+import os
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from anymoe.nn._arguments import check_sizes
+from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, stacks_of
+
+
+class Adapter(nn.Module):
+    """Adds `scale * b @ a` to each expert's two weights, without forming it. a is [E,r,in] and b is [E,out,r]."""
+
+    scale: Tensor
+
+    def __init__(
+        self, gate_up: torch.Size, down: torch.Size, rank: int, scale: float, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+
+        def pair(experts: int, outputs: int, inputs: int) -> tuple[nn.Parameter, nn.Parameter]:
+            a = torch.empty(experts, rank, inputs, device=device, dtype=dtype).uniform_(-(inputs**-0.5), inputs**-0.5)
+            return nn.Parameter(a), nn.Parameter(a.new_zeros(experts, outputs, rank))
+
+        self.gate_up_a, self.gate_up_b = pair(*gate_up)
+        self.down_a, self.down_b = pair(*down)
+        self.register_buffer("scale", torch.tensor(scale, device=device, dtype=torch.float32))
+
+    def forward(self, x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
+        """The keywords of `anymoe.experts`."""
+        return {
+            "gate_up_adapter": ((self.gate_up_a * self.scale).to(x.dtype), self.gate_up_b.to(x.dtype)),
+            "down_adapter": ((self.down_a * self.scale).to(x.dtype), self.down_b.to(x.dtype)),
+        }
+
+    def extra_repr(self) -> str:
+        return f"rank={self.down_a.shape[1]}"
+
+
+def _key(name: str) -> str:
+    """Where the adapter of the experts with this name is. `torch.compile`'s wrapper is no part of a saved name."""
+    return ".".join([*(part for part in name.split(".") if part not in ("", "_orig_mod")), ADAPTER])
+
+
+def _hosts(model: nn.Module) -> dict[str, tuple[nn.Module, torch.Size, torch.Size, torch.device]]:
+    """Each module of experts under its adapter's name, with its weights' shapes and device."""
+    hosts = {}
+    for name, (module, layout) in find_stacks(model).items():
+        if hasattr(module, SHARDING):
+            raise ValueError(f"{name or 'the module'} is sharded, but adapters need experts that are whole")
+        gate_up, down, *_ = stacks_of(module, layout)
+        if down.device.type == "meta":
+            raise ValueError(
+                f"{name or 'the module'} is offloaded or on the meta device, but adapters need its weights"
+            )
+        hosts[_key(name)] = module, gate_up.shape, down.shape, down.device
+    return hosts
+
+
+def add_adapters(
+    model: nn.Module, rank: int, *, alpha: float | None = None, dtype: torch.dtype = torch.float32, freeze: bool = True
+) -> None:
+    """Give all routed experts of a model an adapter, in place. The model computes what it did until they are trained.
+
+    Args:
+        alpha: the update is scaled by `alpha / rank`; by default it is not scaled.
+        dtype: of the adapters' parameters. They are multiplied in the input's.
+        freeze: stop the gradients of every other parameter.
+    """
+    check_sizes(rank=rank)
+    if alpha is not None and not 0 < alpha < math.inf:
+        raise ValueError(f"alpha is {alpha}, but must be a positive finite number or None")
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype")
+    hosts = _hosts(model)
+    for name, (module, *_) in hosts.items():
+        if hasattr(module, ADAPTER):
+            raise ValueError(f"{name} exists already; load_adapters replaces its values")
+    scale = 1.0 if alpha is None else alpha / rank
+    adapters = [Adapter(gate_up, down, rank, scale, device, dtype) for _, gate_up, down, device in hosts.values()]
+    if freeze:
+        model.requires_grad_(False)
+    for (module, *_), adapter in zip(hosts.values(), adapters, strict=True):
+        module.add_module(ADAPTER, adapter)
+
+
+def save_adapters(model: nn.Module, file: str | os.PathLike[str]) -> None:
+    """Write the adapters, and nothing else of the model, as one safetensors file."""
+    tensors = {
+        f"{name}.{part}": tensor.contiguous()
+        for name, (module, *_) in _hosts(model).items()
+        if hasattr(module, ADAPTER)
+        for part, tensor in module.get_submodule(ADAPTER).state_dict().items()
+    }
+    if not tensors:
+        raise ValueError(f"{type(model).__name__} has no adapters to save; add_adapters gives it some")
+    try:
+        save_file(tensors, os.path.expanduser(file))
+    except SafetensorError as error:
+        raise OSError(f"cannot write {file}: {error}") from error
+
+
+def load_adapters(model: nn.Module, file: str | os.PathLike[str], *, freeze: bool = True) -> None:
+    """Read what `save_adapters` wrote, into the model's adapters or into new ones. After an error it is unchanged.
+
+    `freeze` is as for `add_adapters`, and counts only where the model had no adapters.
+    """
+    try:
+        saved = load_file(os.path.expanduser(file))
+    except SafetensorError as error:
+        raise OSError(f"{file} is damaged, or not a safetensors file: {error}") from error
+    hosts, loaded = _hosts(model), []
+    for name, (module, gate_up, down, device) in hosts.items():
+        state = {key.removeprefix(f"{name}."): saved.pop(key) for key in list(saved) if key.startswith(f"{name}.")}
+        if not state:  # only some layers were adapted
+            continue
+        adapter = getattr(module, ADAPTER, None)
+        if adapter is None:
+            like = state.get("down_a", torch.empty(0))
+            adapter = Adapter(gate_up, down, like.shape[1] if like.ndim == 3 else 1, 1.0, device, like.dtype)
+        needed = {part: list(tensor.shape) for part, tensor in adapter.state_dict().items()}
+        for part in needed | state:
+            got = list(state[part].shape) if part in state else "missing"
+            if got != needed.get(part):
+                raise ValueError(f"{name}.{part} in {file} is {got}, but must be {needed.get(part, 'absent')}")
+        loaded.append((module, adapter, state))
+    if saved or not loaded:
+        got = f"holds {next(iter(saved))}" if saved else "is empty"
+        raise ValueError(f"{file} {got}, but this model's adapters have names like {next(iter(hosts))}.down_a")
+
+    if freeze and not any(hasattr(module, ADAPTER) for module, *_ in hosts.values()):
+        model.requires_grad_(False)
+    for module, adapter, state in loaded:
+        adapter.load_state_dict(state)
+        module.add_module(ADAPTER, adapter)

@@ -1,0 +1,176 @@
+"""Low-rank adapters. H=64 and I=32 make `gate_up` square, which would hide a transpose from a check of shapes."""
+
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from anymoe.formats import pack
+from anymoe.nn import MoE, add_adapters, load_adapters, save_adapters
+from calls import experts_call, replace
+from reference import assert_matches_reference
+
+
+def adapted_call(device, format=None, rank=2, dtype=torch.bfloat16, names=("gate_up", "down"), **options):
+    call, changes = experts_call(device, dtype, intermediate=32, **options), {}
+    for name, stack in zip(("gate_up", "down"), call.args[3:], strict=True):
+        E, N, K = stack.shape
+        changes[name] = pack(stack, format) if format else stack.detach()
+        pair = (torch.randn(E, rank, K) / K**0.5, torch.randn(E, N, rank))
+        if name in names:
+            changes[f"{name}_adapter"] = tuple(half.to(device, dtype).requires_grad_() for half in pair)
+    return replace(call, **changes)
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_equals_merged_weights(device, format):
+    found = assert_matches_reference(adapted_call(device, format))
+    gradients = [value for name, value in found.items() if "adapter" in name]
+    assert len(gradients) == 4
+    assert all(gradient.any() for gradient in gradients)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "gpt_oss", "interleaved": True, "biased": True, "transposed": True, "rank": 16},
+        {"weight_input": True, "names": ["down"]},
+        {"ids": [[0, -1], [4, 4], [2, 2]], "names": ["gate_up"], "format": "fp8_block"},
+        {"tokens": 0},
+    ],
+    ids=["gpt-oss", "llama4", "skipped", "no tokens"],
+)
+def test_other_layouts(device, options):
+    assert_matches_reference(adapted_call(device, dtype=torch.float32, **options))
+
+
+def test_nothing_as_large_as_a_stack_is_formed():
+    call, sizes = adapted_call("cpu", "nvfp4", experts=16, tokens=4), []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            sizes.extend(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))
+            return result
+
+    with Record():
+        call().sum().backward()
+    assert max(sizes) == call.keywords["gate_up_adapter"][0].numel()
+
+
+def test_compiles_whole():
+    call = adapted_call("cpu", "mxfp4")
+    assert_matches_reference(call, torch.compile(call.func, fullgraph=True, backend="aot_eager"))
+
+
+@pytest.mark.parametrize(
+    ("adapter", "error", "message"),
+    [
+        (torch.ones(4, 2, 32), TypeError, "down_adapter is a Tensor, but must be a pair"),
+        ((torch.ones(4, 32, 2), torch.ones(4, 64, 2)), ValueError, r"down_adapter\[0\] has shape \[4, 32, 2\]"),
+        ((torch.ones(4, 2, 32), torch.ones(4, 64, 3)), ValueError, r"down_adapter\[1\] .* must be \[4, 64, 2\]"),
+    ],
+)
+def test_bad_pairs(adapter, error, message):
+    with pytest.raises(error, match=message):
+        replace(adapted_call("cpu", dtype=torch.float32), down_adapter=adapter)()
+
+
+@pytest.fixture
+def base():
+    return torch.nn.Sequential(MoE(64, 32, 4, 2), MoE(64, 32, 4, 2))
+
+
+@pytest.fixture
+def tuned(base):
+    model = copy.deepcopy(base)
+    add_adapters(model, 2, alpha=6)
+    for name, parameter in model.named_parameters():
+        if name.endswith("_b"):
+            torch.nn.init.normal_(parameter)
+    return model
+
+
+def test_new_adapters_change_nothing_and_alone_train(base):
+    x = torch.randn(32, 64)
+    before = base(x)
+    teacher = copy.deepcopy(base)
+    teacher[1].experts.down_proj.data[:, :2] *= -30
+    add_adapters(base, 4)
+    torch.testing.assert_close(base(x), before)
+    trained = [name.split(".", 1)[1] for name, parameter in base.named_parameters() if parameter.requires_grad]
+    assert trained == [f"experts.adapter.{name}" for name in ("gate_up_a", "gate_up_b", "down_a", "down_b")] * 2
+
+    optimizer, target, losses = torch.optim.Adam(base.parameters(), 3e-2), teacher(x).detach(), []
+    for _ in range(40):
+        losses.append((base(x) - target).square().mean())
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
+
+
+def test_alpha_scales_the_update(base, tuned):
+    for whole, layer in zip(base, tuned, strict=True):
+        adapter = layer.experts.adapter
+        whole.experts.gate_up_proj.data += 3 * adapter.gate_up_b @ adapter.gate_up_a
+        whole.experts.down_proj.data += 3 * adapter.down_b @ adapter.down_a
+    x = torch.randn(8, 64)
+    torch.testing.assert_close(tuned(x), base(x), rtol=1e-4, atol=1e-4)
+
+
+def test_saved_adapters_load_into_a_fresh_model_and_into_existing_ones(base, tuned, tmp_path):
+    file, x = tmp_path / "my adapters é.safetensors", torch.randn(8, 64)
+    save_adapters(torch.compile(tuned), file)
+    parts = ("gate_up_a", "gate_up_b", "down_a", "down_b", "scale")
+    assert load_file(file).keys() == {f"{layer}.experts.adapter.{part}" for layer in (0, 1) for part in parts}
+    load_adapters(base, file)
+    assert torch.equal(base(x), tuned(x))
+    assert not base[0].router.weight.requires_grad
+
+    held = base[0].experts.adapter.down_b  # as an optimizer holds it
+    held.data.zero_()
+    load_adapters(base, file)
+    assert torch.equal(held, tuned[0].experts.adapter.down_b)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda t: t.pop("1.experts.adapter.down_b"), r"1.experts.adapter.down_b in .* is missing"),
+        (
+            lambda t: t.update({"1.experts.adapter.gate_up_a": torch.ones(4, 64, 2)}),
+            r"\[4, 64, 2\], but must be \[4, 2",
+        ),
+        (lambda t: t.update({"2.experts.adapter.scale": torch.ones(())}), "holds 2.experts.adapter.scale, but"),
+        (lambda t: t.clear(), "is empty"),
+    ],
+)
+def test_a_file_that_does_not_fit_leaves_the_model_as_it_was(base, tuned, tmp_path, spoil, message):
+    save_adapters(tuned, tmp_path / "a")
+    tensors = load_file(tmp_path / "a")
+    spoil(tensors)
+    save_file(tensors, tmp_path / "b")
+    with pytest.raises(ValueError, match=message):
+        load_adapters(base, tmp_path / "b")
+    assert not any("adapter" in name for name in base.state_dict())
+    assert all(parameter.requires_grad for parameter in base.parameters())
+
+
+def test_other_errors(base, tuned, tmp_path):
+    save_adapters(tuned, tmp_path / "a")
+    (tmp_path / "cut").write_bytes((tmp_path / "a").read_bytes()[:-9])
+    for call, error, message in [
+        (lambda: load_adapters(base, tmp_path / "cut"), OSError, "cut is damaged"),
+        (lambda: load_adapters(base, tmp_path / "none"), FileNotFoundError, "none"),
+        (lambda: save_adapters(tuned, tmp_path / "none" / "a"), OSError, "cannot write"),
+        (lambda: save_adapters(base, tmp_path / "a"), ValueError, "has no adapters to save"),
+        (lambda: add_adapters(tuned, 2), ValueError, "0.experts.adapter exists already"),
+        (lambda: add_adapters(base, 0), ValueError, "rank is 0"),
+        (lambda: add_adapters(torch.nn.Linear(2, 2), 2), ValueError, "Linear has no experts"),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
