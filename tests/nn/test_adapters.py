@@ -97,14 +97,12 @@ def tuned(base):
 def test_new_adapters_change_nothing_and_alone_train(base):
     x = torch.randn(32, 64)
     before = base(x)
-    teacher = copy.deepcopy(base)
-    teacher[1].experts.down_proj.data[:, :2] *= -30
     add_adapters(base, 4)
     torch.testing.assert_close(base(x), before)
     trained = [name.split(".", 1)[1] for name, parameter in base.named_parameters() if parameter.requires_grad]
     assert trained == [f"experts.adapter.{name}" for name in ("gate_up_a", "gate_up_b", "down_a", "down_b")] * 2
 
-    optimizer, target, losses = torch.optim.Adam(base.parameters(), 3e-2), teacher(x).detach(), []
+    optimizer, target, losses = torch.optim.Adam(base.parameters(), 3e-2), torch.randn(64) / 10, []
     for _ in range(40):
         losses.append((base(x) - target).square().mean())
         optimizer.zero_grad()
