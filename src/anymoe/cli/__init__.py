@@ -5,6 +5,7 @@ import typer
 from anymoe.cli.bench import bench
 from anymoe.cli.check import check
 from anymoe.cli.generate import generate
+from anymoe.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -15,5 +16,6 @@ def main() -> None:
 
 
 app.command()(generate)
+app.command()(serve)
 app.command()(bench)
 app.command()(check)
