@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
+import anymoe
 from anymoe.cli import app
 
 WORDS = ["<end>", "user", "assistant", "[bold]", *(f"w{i}" for i in range(60))]
@@ -88,6 +89,28 @@ def test_takes_a_system_turn_and_stops_at_the_end_of_the_context(saved):
     result = generate(folder, "w1", "--system", "w7 ", "--device-map", "auto")
     assert result.stdout == expected(model, "<end> w7 user w1 assistant", 19, do_sample=False)
     assert "context of 24 tokens" in result.stderr
+
+
+def test_adapters_change_the_answer(saved, tmp_path):
+    folder, plain = saved
+    model = anymoe.load(folder, device_map=plain.device)
+    anymoe.nn.add_adapters(model, rank=2)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter)
+    anymoe.nn.save_adapters(model, tmp_path / "tuned.safetensors")
+    result = generate(folder, "w1", "--max-new-tokens", 12, "--adapters", tmp_path / "tuned.safetensors")
+    assert result.stdout == expected(model, do_sample=False) != expected(plain, do_sample=False)
+    assert "CUDA graphs" not in result.stderr
+
+
+@pytest.mark.parametrize("flag", ["--adapters", "--device-map"])
+def test_torchrun_refuses_what_sharding_cannot_do(saved, monkeypatch, flag):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("RANK", "1")
+    result = generate(saved[0], "w1", flag, __file__)
+    assert result.exit_code == 1
+    assert result.stderr.startswith(f"error on rank 1: {flag} is given")
 
 
 def test_stops_at_the_tokenizers_end_token_too(saved, tmp_path):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import socket
+import sys
 import threading
 import urllib.error
 import urllib.request
@@ -221,7 +222,7 @@ def test_the_command_fails_quickly_and_clearly(folder, tmp_path, monkeypatch):
         port = taken.getsockname()[1]
         assert error(folder, "--port", port).startswith(f"error: cannot listen on 127.0.0.1 port {port}: Address")
     assert "no config.json" in error(tmp_path, "--port", 0)
-    monkeypatch.setattr("anymoe.cli.serve.find_spec", lambda name: name != "uvicorn")
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert error(folder, "--port", 0) == "error: serve needs uvicorn: pip install 'anymoe[serve]'"
 
 
@@ -231,15 +232,15 @@ def test_granite_gives_twenty_requests_at_once_their_own_answers(tmp_path):
     for file in Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])).iterdir():
         (tmp_path / file.name).symlink_to(file)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    alphabet = "abcdefghijklmnopqrstuvw"
+    starts = "abcdhijpuwABCDEFGOQU"  # of three letters in a row, whose fourth it is sure of
 
     def ask(index):
-        letters = " ".join(alphabet[index : index + 3])
-        options = {"model": str(tmp_path), "messages": [{"role": "user", "content": f" {letters}"}], "max_tokens": 1}
+        letters = "".join(f" {chr(ord(starts[index]) + step)}" for step in range(3))
+        options = {"model": str(tmp_path), "messages": [{"role": "user", "content": letters}], "max_tokens": 1}
         reply = client.chat.completions.create(**options, stream=bool(index % 2), timeout=300)
         if index % 2:
             return "".join(chunk.choices[0].delta.content or "" for chunk in reply)
         return reply.choices[0].message.content
 
     with served(Source(str(tmp_path))) as client, ThreadPoolExecutor(20) as pool:
-        assert [text.strip() for text in pool.map(ask, range(20))] == list(alphabet[3:])
+        assert list(pool.map(ask, range(20))) == [f" {chr(ord(start) + 3)}" for start in starts]

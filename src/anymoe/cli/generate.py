@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from anymoe.cli.options import CudaGraphs, DeviceMap, Model, Quantize, TrustRemoteCode, one_line_errors
+from anymoe.cli.options import Adapters, CudaGraphs, DeviceMap, Model, Quantize, TrustRemoteCode, one_line_errors
 
 
 def _finite(value: float | None) -> float | None:
@@ -44,6 +44,7 @@ def generate(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Make sampling repeatable.")] = None,
     quantize: Quantize = None,
+    adapters: Adapters = None,
     device_map: DeviceMap = None,
     trust_remote_code: TrustRemoteCode = False,
     cuda_graphs: CudaGraphs = True,
@@ -56,7 +57,7 @@ def generate(
     from anymoe.models.opening import Source
     from anymoe.models.sampling import Sampling
 
-    source = Source(model, quantize.value if quantize else None, device_map, trust_remote_code, cuda_graphs)
+    source = Source(model, quantize and quantize.value, adapters, device_map, trust_remote_code, cuda_graphs)
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     with one_line_errors():
         timing = answer(source, prompt, max_new_tokens, sampling, system=system, seed=seed)

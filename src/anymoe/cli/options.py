@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from os import environ
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,6 +18,9 @@ class Format(StrEnum):
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")]
 Quantize = Annotated[Format | None, typer.Option(help="Pack a 16-bit model's experts while it loads.")]
+Adapters = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="A file that anymoe.nn.save_adapters wrote.")
+]
 DeviceMap = Annotated[
     str | None,
     typer.Option(help="auto spreads the layers over all GPUs; or cpu, cuda:1 and so on. By default the first GPU."),

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from anymoe.cli.options import CudaGraphs, DeviceMap, Model, Quantize, TrustRemoteCode, one_line_errors
+from anymoe.cli.options import Adapters, CudaGraphs, DeviceMap, Model, Quantize, TrustRemoteCode, one_line_errors
 
 
 def serve(
@@ -14,6 +14,7 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     quantize: Quantize = None,
+    adapters: Adapters = None,
     device_map: DeviceMap = None,
     trust_remote_code: TrustRemoteCode = False,
     cuda_graphs: CudaGraphs = True,
@@ -33,7 +34,7 @@ def serve(
             from anymoe.models.opening import Source
             from anymoe.models.serving import build
 
-            source = Source(model, quantize.value if quantize else None, device_map, trust_remote_code, cuda_graphs)
+            source = Source(model, quantize and quantize.value, adapters, device_map, trust_remote_code, cuda_graphs)
             server, shown = build(source), f"[{host}]" if ":" in host else host
             typer.echo(f"Serving {model} at http://{shown}:{listener.getsockname()[1]}/v1", err=True)
             server.run(sockets=[listener])

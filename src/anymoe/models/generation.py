@@ -9,12 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
+from jinja2 import TemplateError
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import TextStreamer
 
 from anymoe.models.decoding import Decoder
-from anymoe.models.opening import Source, context_length, room_after
+from anymoe.models.opening import Source, advice_on_memory, context_length, room_after
 from anymoe.models.sampling import Sampling
 
 
@@ -44,6 +45,8 @@ def answer(
     """Print the model's answer on stdout. Under torchrun the experts are sharded, and later ranks return None."""
     if dist.is_torchelastic_launched() and source.device_map is not None:
         raise ValueError("--device-map is given, but must not be under torchrun, where each rank takes one device")
+    if dist.is_torchelastic_launched() and source.adapters is not None:
+        raise ValueError("--adapters is given, but sharded experts take none; try --device-map auto without torchrun")
     context = context_length(source.config())
     tokenizer = source.tokenizer()
     ids = _tokenize(tokenizer, prompt, system)
@@ -54,15 +57,13 @@ def answer(
     if streamer is None:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
-    try:
-        model = source.model(tokenizer, mesh)
-        if seed is not None:
-            torch.manual_seed(seed)
-        decoder = Decoder(model, graphs=source.graphs, group=None if mesh is None else mesh.get_group())
-        options = sampling.options(model.generation_config)
+    model = source.model(tokenizer, mesh)
+    if seed is not None and streamer is not None:  # the first rank chooses for all
+        torch.manual_seed(seed)
+    decoder = Decoder(model, graphs=source.graphs, group=None if mesh is None else mesh.get_group())
+    options = sampling.options(model.generation_config)
+    with advice_on_memory():
         decoder.generate(ids.to(model.device), streamer=streamer, max_new_tokens=allowed, **options)
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(f"the GPU is out of memory; try --quantize, or more GPUs. {error}") from error
     if mesh is not None:  # not after an error, when the others may never come: torchrun ends them
         decoder.close()
         dist.destroy_process_group()
@@ -84,7 +85,10 @@ def _tokenize(tokenizer: Any, prompt: str, system: str | None) -> Tensor:
             raise ValueError("--system is given, but the model has no chat template to put it in")
         return tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"]
     chat = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    try:
+        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses this conversation: {error}") from error
 
 
 def _join_ranks() -> DeviceMesh:

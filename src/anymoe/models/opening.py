@@ -1,7 +1,10 @@
 """Opens a model and its tokenizer as `generate` and `serve` are told to."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from anymoe.models.loading import _read_config, load
+from anymoe.nn.adapters import load_adapters
 
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -19,6 +23,7 @@ class Source:
 
     name: str
     quantize: str | None = None
+    adapters: Path | None = None
     device_map: str | None = None  # the GPU when there is one
     trust_remote_code: bool = False
     graphs: bool = True
@@ -37,7 +42,10 @@ class Source:
     def model(self, tokenizer: Any, mesh: DeviceMesh | None = None) -> Any:
         """With a mesh, this rank's share of the experts, for ranks that all hold the same tokens."""
         place: dict[str, Any] = {"device_map": self._place()} if mesh is None else {"mesh": mesh, "replicated": True}
-        model: Any = load(self.name, quantize=self.quantize, trust_remote_code=self.trust_remote_code, **place)
+        with advice_on_memory():
+            model: Any = load(self.name, quantize=self.quantize, trust_remote_code=self.trust_remote_code, **place)
+        if self.adapters:
+            load_adapters(model, self.adapters)
         if not model.can_generate():
             raise ValueError(f"{self.name} is a {type(model).__name__}, which does not generate text")
         # Some checkpoints name the end of a document in the one place, and the end of a turn in the other.
@@ -53,6 +61,14 @@ class Source:
         if self.device_map not in (known := (*_DEVICE_MAPS, "cpu", *["cuda"] * bool(gpus), *gpus)):
             raise ValueError(f"--device-map is {self.device_map!r}, but must be one of {', '.join(known)}")
         return self.device_map
+
+
+@contextmanager
+def advice_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MemoryError(f"the GPU is too small; try --quantize, or --device-map auto on several. {error}") from error
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -45,7 +45,7 @@ def build(source: Source) -> uvicorn.Server:
         chat, key = parse(await _read(request)), request.scope[SETTINGS]
         body = await asyncio.to_thread(checker.body, chat, key)
         hang_up = asyncio.ensure_future(request.receive())
-        hang_up.add_done_callback(lambda task: task.cancelled() or CONNECTED.discard(key))
+        hang_up.add_done_callback(lambda task: None if task.cancelled() else CONNECTED.discard(key))
         try:
             response: Any = await handler.handle_request(body, f"chatcmpl-{key}")
         finally:

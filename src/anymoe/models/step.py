@@ -36,18 +36,19 @@ class Step:
         self.model, self.capacity = model, capacity
         self.token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         self.length = torch.zeros(1, dtype=torch.long, device=model.device)
-        self.cache = copy.copy(cache)
+        self.cache: Any = copy.copy(cache)
         self.cache.layers = [
             _FixedLayer(layer, capacity, self.length) if _holds_keys(layer) else copy.deepcopy(layer)
             for layer in cache.layers
         ]
         # Multimodal models have several rows of positions.
-        self.arguments = {name: self.cache, "position_ids": torch.zeros_like(arguments["position_ids"][..., -1:])}
+        self.positions = torch.zeros_like(arguments["position_ids"][..., -1:])
+        self.arguments = {name: self.cache, "position_ids": self.positions}
 
     def load(self, arguments: dict[str, Any], length: int) -> None:
         """Go on from where the prompt, or a smaller step, has got to: `length` tokens."""
         self.length.fill_(length)
-        self.arguments["position_ids"].copy_(arguments["position_ids"][..., -1:])
+        self.positions.copy_(arguments["position_ids"][..., -1:])
         for layer, source in zip(self.cache.layers, find_cache(arguments)[1].layers, strict=True):
             for mine, theirs in zip(_tensors(layer), _tensors(source), strict=True):
                 if isinstance(layer, _FixedLayer):
@@ -66,7 +67,7 @@ class Step:
             if list(map(id, _tensors(layer))) != list(map(id, tensors)):
                 raise NoGraph("the model replaces its cache's tensors at every token")
         self.length += 1
-        self.arguments["position_ids"] += 1
+        self.positions += 1
         return logits[:, -1]
 
 
