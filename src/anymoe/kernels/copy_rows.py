@@ -33,6 +33,8 @@ def copy_rows_kernel(
     place in its input: so whatever fitted on the way out fits on the way back. Those for rank `own` skip the buffer.
     """
     peer = (tl.program_id(0) + rank) % world
+    if not RECEIVE and peer == own:
+        return
     program, programs = tl.program_id(0) // world, tl.num_programs(0) // world
     sender, receiver = (peer, rank) if RECEIVE else (rank, peer)
     place, sound = plan + (sender * world + receiver), tl.load(state + 1) == 0
@@ -42,12 +44,11 @@ def copy_rows_kernel(
     for i in tl.static_range(len(WIDTHS)):
         waiting = tl.multiple_of((buffer + offsets[i]).to(inputs[i].dtype), 16) + at(row, WIDTHS[i])
         size = at(count, WIDTHS[i])
-        if peer != own:
-            if RECEIVE:
-                _copy(waiting, results[i] + at(last, WIDTHS[i]), size, program, programs, BLOCK)
-            else:
-                _copy(inputs[i] + at(first, WIDTHS[i]), waiting, size, program, programs, BLOCK)
-        elif RECEIVE:
+        if not RECEIVE:
+            _copy(inputs[i] + at(first, WIDTHS[i]), waiting, size, program, programs, BLOCK)
+        elif peer != own:
+            _copy(waiting, results[i] + at(last, WIDTHS[i]), size, program, programs, BLOCK)
+        else:
             _copy(inputs[i] + at(first, WIDTHS[i]), results[i] + at(last, WIDTHS[i]), size, program, programs, BLOCK)
     if RECEIVE:
         tl.store(out_splits + peer, count, program == 0)

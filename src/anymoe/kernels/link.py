@@ -20,7 +20,7 @@ class Link:
 
     Attributes:
         table: int64 [world + 1], the address of each rank's buffer and of a word in which the host can see a fault.
-            They are values in a tensor because Triton's launcher rejects pointers to other GPUs' memory on some systems.
+            They are values in a tensor because Triton's launcher rejects symmetric memory's pointers on some GPUs.
         state: int64 [3], the meetings so far, the fault, and the rows now arriving. It is on the device so that the
             replays of a CUDA graph go on counting. A fault stays, and later launches neither wait nor send.
         plan: int64 [3, world, world]. For each source and destination: how many rows, where they start in the source's

@@ -45,8 +45,8 @@ def record(table, state, world, fault):
 def meet(table, state, rank, world, timeout, LANES: tl.constexpr):
     """Returns 0 once every rank has come this far, or else the fault.
 
-    A rank releases its count of meetings into its flag in every buffer, and acquires the flags in its own. What it wrote
-    before, in this launch or an earlier one of its stream, is then visible to what the others read afterwards.
+    A rank releases its count of meetings into its flag in every buffer, and acquires the flags in its own. What it
+    wrote before, in this launch or an earlier one of its stream, is then visible to what the others read afterwards.
     """
     lane = tl.arange(0, LANES)
     live = lane < world

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from anymoe.parallel.collective import Collective
 from anymoe.parallel.connect import Unavailable, connect, gather
 from anymoe.parallel.headers import Settings
-from anymoe.parallel.operator import TRANSPORTS, Transport, collective_exchange, peer_exchange
+from anymoe.parallel.operator import TRANSPORTS, Transport, operator_for
 
 _log = logging.getLogger("anymoe")
 _made = 0
@@ -112,8 +113,11 @@ class AllToAllV:
         for name, tensor in (("x", x), ("splits", splits), *(("an extra", extra) for extra in extras)):
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
-        operator = peer_exchange if self.transport == "peer" else collective_exchange
-        out, *others, out_splits = operator([x, *extras], splits, self._anchor, self._name, rows, reverse, False)
+            if forward_ad.unpack_dual(tensor).tangent is not None:  # a custom operator would drop it without a word
+                raise NotImplementedError(f"{name} has a tangent, but anymoe has no forward-mode derivatives")
+        operator = operator_for(self.transport)
+        anchor = None if x.requires_grad else self._anchor
+        out, *others, out_splits = operator([x, *extras], splits, anchor, self._name, rows, reverse, False)
         return out, out_splits, *others
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._library.effects import EffectType
 
 
@@ -16,8 +17,8 @@ class Transport(Protocol):
         """The received tensors, `rows` long, and then their splits.
 
         `max_rows` limits the rows received or, in `reverse`, the rows sent. A result is zero past the received rows
-        if `reverse` or `raw`, unless `zero` says that nobody reads there. With `raw` the first tensor may have any width
-        and dtype too, if the bytes fit.
+        if `reverse` or `raw`, unless `zero` says that nobody reads there. With `raw` the first tensor may have any
+        width and dtype too, if the bytes fit.
         """
 
     def check(self) -> None: ...
@@ -52,7 +53,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(output[-1])
 
 
-def _define(name: str, *tags: torch.Tag) -> Any:
+def _define(name: str, ordered: bool, *tags: torch.Tag) -> Any:
     def gradient(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
         sent = [gradient for gradient, floats in zip(gradients[:-1], ctx.floats, strict=True) if floats]
         returned = iter(operator(sent, *ctx.saved_tensors, None, ctx.name, ctx.rows, not ctx.reverse, True))
@@ -61,9 +62,26 @@ def _define(name: str, *tags: torch.Tag) -> Any:
     operator = torch.library.custom_op(f"anymoe::{name}", _move, mutates_args=(), tags=tags)
     operator.register_fake(_fake)
     operator.register_autograd(gradient, setup_context=_keep)
-    operator.register_effect(EffectType.ORDERED)  # other ranks wait for it: a compiler must not drop or reorder it
+    if ordered:
+        operator.register_effect(EffectType.ORDERED)
+    else:
+        torch.fx.node.has_side_effect(getattr(torch.ops.anymoe, name).default)
     return operator
 
 
-peer_exchange = _define("peer_exchange")
-collective_exchange = _define("collective_exchange", torch.Tag.cudagraph_unsafe)
+# Other ranks wait for an exchange, so the compiler must neither drop nor reorder one. But it cannot recompute an
+# ordered operator: inside a checkpoint, only the flow of data orders them.
+_OPERATORS = {
+    (transport, ordered): _define(f"{transport}_exchange{'_ordered' * ordered}", ordered, *tags)
+    for transport, tags in (("peer", ()), ("collective", (torch.Tag.cudagraph_unsafe,)))
+    for ordered in (False, True)
+}
+
+
+@torch.compiler.assume_constant_result
+def _tracing_a_region() -> bool:
+    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
+
+
+def operator_for(transport: str) -> Any:
+    return _OPERATORS[transport, not (torch.compiler.is_dynamo_compiling() and _tracing_a_region())]
