@@ -35,9 +35,10 @@ def test_keeps_the_head_that_was_saved(tiny_config, tmp_path):
     assert type(anymoe.load(tmp_path)) is transformers.MixtralForSequenceClassification
 
 
-def test_a_config_that_names_no_class_loads_as_a_language_model(folder):
+@pytest.mark.parametrize("quantize", [None, "nvfp4"])
+def test_a_config_that_names_no_class_loads_as_a_language_model(folder, quantize):
     edit_config(folder, architectures=None)
-    assert type(anymoe.load(folder)) is transformers.Qwen3MoeForCausalLM
+    assert type(anymoe.load(folder, quantize=quantize)) is transformers.Qwen3MoeForCausalLM
 
 
 def test_a_dense_model_is_refused_before_its_weights_are_read(tiny_config, tmp_path):
@@ -77,8 +78,9 @@ def test_pickled_weights_load_only_when_asked_for(folder):
     assert_close(anymoe.load(folder, use_safetensors=False).lm_head.weight, tensors["lm_head.weight"])
 
 
-def test_the_checkpoints_own_code_is_not_run(folder):
+@pytest.mark.parametrize("quantize", [None, "nvfp4"])
+def test_the_checkpoints_own_code_is_not_run(folder, quantize):
     (folder / "custom.py").write_text("raise SystemExit('the custom code ran')")
     edit_config(folder, model_type="custom", auto_map={"AutoConfig": "custom.Config"})
     with pytest.raises(ValueError, match="trust_remote_code"):
-        anymoe.load(folder)
+        anymoe.load(folder, quantize=quantize)

@@ -17,7 +17,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers.utils import cached_file
 
 from anymoe.formats.codes import find_format
-from anymoe.models.interface import NAME
 from anymoe.models.patching import find_experts, patch
 from anymoe.models.quantizer import PackedConfig
 from anymoe.models.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
@@ -70,7 +69,8 @@ def load(
             trusted = arguments["trust_remote_code"]
             find_experts(AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trusted))
     if ours := bool(scheme or quantize or shard):
-        arguments = _through_quantizer(config, PackedConfig(NAME, scheme, None if scheme else quantize), arguments)
+        packing = PackedConfig(scheme=scheme, quantize=None if scheme else quantize)
+        arguments = _through_quantizer(config, packing, arguments)
 
     model, report = _from_pretrained(model_class or AutoModelForCausalLM, source, arguments)
     _check_complete(source, report)
@@ -106,7 +106,7 @@ def _through_quantizer(config: PreTrainedConfig, packing: PackedConfig, argument
         if arguments.get(name) is not None:
             raise ValueError(f"{name} is given, but cannot be combined with packed weights, quantize or mesh")
     if not isinstance(arguments.get("config"), PreTrainedConfig):  # then the overrides are in the config already
-        kept = ("dtype", "torch_dtype")
+        kept = ("dtype", "torch_dtype", "device_map", "trust_remote_code", "use_safetensors", *_HUB_ARGUMENTS)
         arguments = {name: value for name, value in arguments.items() if name in kept or not hasattr(config, name)}
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):

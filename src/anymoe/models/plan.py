@@ -40,7 +40,8 @@ def _expert_by_expert() -> list[WeightConverter]:
 
 
 class Plan:
-    """
+    """Who reads what. Its errors are worded to follow the checkpoint's name.
+
     Attributes:
         projections: what we read, by name in the model: all experts, and the quantized `nn.Linear`s.
         decoded: the other quantized weights, by name in the model. transformers loads them, and asks for their values.
@@ -139,7 +140,7 @@ def _format(projection: Projection, quantize: str | None) -> str | None:
     weights = [weight for weight, _ in projection.sources.values()]
     if not quantize:
         return weights[0].scheme.format if weights[0].scheme and all(w.quantized for w in weights) else None
-    kind, width = FORMATS[quantize], projection.shape[2]
-    if kind.per_byte == 2 and width % kind.block:
-        raise ValueError(f"has rows of {width} in {projection.name}, but {quantize} needs a multiple of {kind.block}")
+    multiple, width = FORMATS[quantize].multiple, projection.shape[2]
+    if width % multiple:
+        raise ValueError(f"has rows of {width} in {projection.name}, but {quantize} needs a multiple of {multiple}")
     return quantize

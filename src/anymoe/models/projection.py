@@ -23,7 +23,7 @@ _KNOWN = {
 
 class _Source(NamedTuple):
     weight: Weight
-    index: int | None  # of the matrix within the weight
+    expert: int | None  # which of the weight's matrices, if it is a stack
 
 
 @dataclass

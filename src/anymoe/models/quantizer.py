@@ -28,13 +28,12 @@ from anymoe.models.stored import list_weights
 from anymoe.nn.linear import PackedLinear
 from anymoe.ops.arguments import FLOATS
 
-_SEAT = "_anymoe_seat_"  # begins the name of a buffer of one element that stands for a projection in a device map
-
-Read = Callable[[nn.Module, str, slice], Tensor | Packed]  # (experts module, its attribute, which experts)
+_SEAT = "_anymoe_seat_"  # begins the name of the buffer that stands for a projection in a device map
 
 
 @dataclass
 class PackedConfig(QuantizationConfigMixin):
+    quant_method: Any = NAME
     scheme: str | None = None  # the files'
     quantize: str | None = None
 
@@ -95,7 +94,7 @@ class Quantizer(HfQuantizer):
             module, attribute = projection.module, projection.attribute
             delattr(module, attribute)
             setattr(module, attribute, projection.blank)  # no longer in the state dict, but `_init_weights` finds it
-            module.register_buffer(_SEAT + attribute, torch.empty(1, device="meta"), persistent=False)
+            module.register_buffer(_SEAT + attribute, _seat(projection.empty()), persistent=False)
         ignored = {f"{HIDDEN}$", UNUSED_KEYS} if config.scheme else {f"{HIDDEN}$"}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
         rename = _Rename(HIDDEN, HIDDEN)
@@ -103,10 +102,7 @@ class Quantizer(HfQuantizer):
         return [rename, *weight_conversions]
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
-        if not (self.plan and _SEAT in param_name):
-            return param.element_size()
-        room = self.plan.projections[param_name.replace(_SEAT, "")].empty()
-        return sum(tensor.nbytes for tensor in (room.buffers() if isinstance(room, Packed) else [room]))
+        return getattr(param, _SEAT, param.element_size())
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         """accelerate brings an offloaded weight back for its own module's `forward`, and a `Packed` has none."""
@@ -133,13 +129,13 @@ class Quantizer(HfQuantizer):
         state = model.state_dict()
         return [(key, state[key].shape, shape) for key, shape in self.plan.shapes.items() if state[key].shape != shape]
 
-    def fill(self, model: nn.Module, shard: Callable[[Read], Any] | None) -> None:
+    def fill(self, model: nn.Module, shard: Callable[[Callable[..., Any]], Any] | None) -> None:
         """Read the projections. `shard` is given a reader, and takes over the experts."""
         assert self.plan
         projections, self.plan = self.plan.projections.values(), None  # the model keeps us, and need not keep files
-        seats = {(p.module, p.attribute): (p, p.module._buffers.pop(_SEAT + p.attribute)) for p in projections}
-        for projection in projections:
-            projection.module._non_persistent_buffers_set.discard(_SEAT + projection.attribute)
+        seats = {(p.module, p.attribute): (p, p.module.get_buffer(_SEAT + p.attribute)) for p in projections}
+        for module, attribute in seats:
+            delattr(module, _SEAT + attribute)
         progress = logging.tqdm(total=len(seats), desc="Loading experts")
 
         def read(module: nn.Module, attribute: str, experts: slice = slice(None)) -> Tensor | Packed:
@@ -157,10 +153,17 @@ class Quantizer(HfQuantizer):
 
         for part in model.modules():
             if isinstance(part, PreTrainedModel):  # each has a `save_pretrained`, which must refuse packed weights
-                part.hf_quantizer = self
+                part.hf_quantizer = self  # type: ignore[assignment]
                 if not any(projection.format for projection in projections):
                     self.remove_quantization_config(part)
                     vars(part.config).pop("_is_quantized", None)
+
+
+def _seat(weight: Tensor | Packed) -> Tensor:
+    """One element that `param_element_size` counts as all of the weight's bytes, and that lands on its device."""
+    seat = torch.empty(1, device="meta")
+    setattr(seat, _SEAT, sum(part.nbytes for part in (weight.buffers() if isinstance(weight, Packed) else [weight])))
+    return seat
 
 
 def _put(model: nn.Module, projection: Projection, weight: Tensor | Packed) -> None:

@@ -48,7 +48,7 @@ def find_scheme(source: str, saved: dict[str, Any]) -> str:
 
     Lists of ignored layers are not read: makers spell them in many ways, and the tensors tell the same without doubt.
     """
-    method = saved.get("quant_method") or saved.get("quant_library") or "an unnamed method"
+    method = saved.get("quant_method") or ("modelopt" if "quant_algo" in saved else "an unnamed method")
     detail = ""
     if method == "mxfp4":
         return "MXFP4"

@@ -81,7 +81,7 @@ class Weight:
         if not (scheme := self.scheme):
             raise ValueError(f"has quantized weights that its config does not declare: {self.name}")
         kind = FORMATS[scheme.format]
-        if len(shape) not in (2, 3) or (kind.per_byte == 2 and shape[-1] % kind.block):
+        if len(shape) not in (2, 3) or shape[-1] % kind.multiple:
             raise ValueError(f"has {self.name} in {scheme.format}, which cannot hold a weight of {list(shape)}")
         *lead, N, K = shape
         blocks = -(-K // kind.block)
@@ -150,7 +150,7 @@ def dense(weight: Tensor | Packed, dtype: torch.dtype) -> Tensor:
 def _parts_pattern(scheme: Scheme) -> re.Pattern[str]:
     """A stack's name has no ".weight", so modelopt puts "_weight" before its suffixes."""
     suffixes = "|".join(filter(None, (scheme.codes, scheme.scales, scheme.global_scale)))
-    return re.compile(rf"(.*\.weight|.*_proj)(?:_weight)?({suffixes})")
+    return re.compile(rf"(.*?(?:weight|_proj))(?:_weight)?({suffixes})")
 
 
 def list_weights(paths: Iterable[str], scheme: Scheme | None) -> list[Weight]:
