@@ -28,7 +28,7 @@ def everyone(device):
 
 
 def transports(device):
-    """The keywords of each transport that runs here. The interpreter is slow, and adds nothing to the collective one."""
+    """The keywords of each transport that runs here. The interpreter adds nothing to the collective one."""
     peer, collective = {"transport": "peer", "capacity": 48}, {"transport": "collective"}
     return [peer] if INTERPRETED else [collective, peer] if device.type == "cuda" else [collective]
 

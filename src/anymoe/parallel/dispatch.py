@@ -6,8 +6,7 @@ that this rank receives. Under the peer transport R is the capacity, and the row
 """
 
 import zlib
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,33 +14,43 @@ from torch import Tensor
 
 from anymoe.ops.arguments import MOST_ROWS
 from anymoe.ops.backend import backend
-from anymoe.parallel.link import LINKS, Link, collective_op
+from anymoe.parallel.link import LINKS, Link
+from anymoe.parallel.ordering import collective_op
 
 _TOO_MANY = f"this rank's tokens times their choices are over the limit of {MOST_ROWS}"
 
 
-def run_remotely(
-    link: Link,
-    compute: Callable[[Tensor, Tensor, Tensor, int | None], Tensor],
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    experts: int,
-    anchor: Tensor | None,
-    divisor: int,
-) -> Tensor:
-    """The sum [T,H] over ranks of `compute(rows, local ids, weights, the most slots that are not skipped)`.
+class Arrivals(NamedTuple):
+    """The tokens that came to this rank's experts, and the way back."""
+
+    rows: Tensor  # [R,H]
+    weights: Tensor  # fp32 [R,k]
+    ids: Tensor  # int32 [R,k], of this rank's experts. Other ranks' are outside [0, experts)
+    slots: Tensor  # [S,0], where S is no less than the ids that count: a size that a compiler can follow
+    inverse: Tensor  # int32 [T,m]: each visit's row among those sent, or -1
+    sent: Tensor  # int64 [n], rows by rank. The collective transport keeps these two on the host
+    received: Tensor
+
+
+def dispatch(
+    link: Link, x: Tensor, ids: Tensor, weights: Tensor, experts: int, anchor: Tensor | None = None, divisor: int = 1
+) -> Arrivals:
+    """Sends x [T,H] to the ranks that ids [T,k] names.
 
     Args:
         experts: how many each rank holds.
-        anchor: a weight. If it needs a gradient, this rank joins the backward exchanges whatever its tokens need.
-        divisor: of the gradients that `compute` sees. Those of x and `weights` are multiplied back, which is cheaper
-            than a pass over the experts' gradients.
+        anchor: a weight. If it needs a gradient, this rank joins the backward exchange whatever its tokens need.
+        divisor: of the gradients between here and `collect`, which takes it too. Those of x and `weights` are
+            multiplied back, which is cheaper than a pass over the experts' gradients.
     """
-    rows, row_weights, row_ids, slots, *route = _dispatch(x, weights, anchor, ids, experts, link.name, divisor)
-    torch._check(row_ids.numel() <= MOST_ROWS, lambda: _TOO_MANY)  # so that a compiler need not know R
-    results = compute(rows, row_ids, row_weights, None if link.peer else slots.shape[0])
-    return _collect(results, *route, link.name, divisor)
+    arrivals = Arrivals(*_dispatch(x, weights, anchor, ids, experts, link.name, divisor))
+    torch._check(arrivals.ids.numel() <= MOST_ROWS, lambda: _TOO_MANY)  # so that a compiler need not know R
+    return arrivals
+
+
+def collect(link: Link, results: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, divisor: int = 1) -> Tensor:
+    """[R,H] -> [T,H]: each token's sum over the ranks that it visited."""
+    return _collect(results, inverse, sent, received, link.name, divisor)
 
 
 def _destinations(owners: Tensor, ranks: Tensor, matches: Tensor) -> Tensor:
@@ -66,11 +75,7 @@ def _agree(link: Link, rows: Tensor, slots: Tensor, form: int) -> tuple[list[int
 def _dispatch(
     x: Tensor, weights: Tensor, anchor: Tensor | None, ids: Tensor, experts: int, name: str, divisor: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The rows [R,H], their weights and local ids [R,k], and an empty tensor as long as their slots that count.
-
-    Then the route: each visit's row among those sent [T,m], and the rows sent and received by rank [n], which the
-    collective transport keeps on the host.
-    """
+    """The fields of `Arrivals`."""
     link, top_k = LINKS[name], ids.shape[1]
     ids = ids.long().clamp(-1, experts * link.size).int()
     owners, ranks = ids // experts, torch.arange(link.size, dtype=torch.int32, device=x.device)
@@ -82,7 +87,7 @@ def _dispatch(
     if link.peer:
         rows, routing, received = link.move(outgoing, sent, link.capacity, False)
         stale = torch.arange(len(rows), device=x.device)[:, None] >= received.sum()
-        ids, slots = (routing[:, :top_k] - link.rank * experts).masked_fill_(stale, -1), 0
+        ids, slots = (routing[:, :top_k] - link.rank * experts).masked_fill_(stale, -1), len(rows) * top_k
     else:
         form = zlib.crc32(f"{x.dtype} {x.shape[1]} {top_k}".encode())
         *counts, slots = _agree(link, sent, matches.sum((0, 1)), form)
@@ -96,7 +101,7 @@ def _dispatch(
 @_dispatch.register_fake
 def _(x: Tensor, weights: Tensor, anchor: Any, ids: Tensor, experts: int, name: str, _: int) -> tuple[Tensor, ...]:
     link, (tokens, top_k), unknown = LINKS[name], ids.shape, torch.library.get_ctx().new_dynamic_size
-    rows, slots = (link.capacity, 0) if link.peer else (unknown(), unknown())
+    rows, slots = (link.capacity, link.capacity * top_k) if link.peer and link.capacity else (unknown(), unknown())
     return (
         x.new_empty(rows, x.shape[1]),
         x.new_empty(rows, top_k, dtype=torch.float32),

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._library.effects import EffectType
 
 from anymoe.parallel.exchange import AllToAllV
 from anymoe.parallel.headers import row_bytes
@@ -80,14 +79,3 @@ class Link:
             f"rank {rank} would receive {tokens} tokens, but capacity is {self.capacity}: give shard_experts a larger "
             "one, or transport='collective' and none"
         )
-
-
-def collective_op(name: str) -> Callable[[Callable[..., Any]], Any]:
-    """Makes a custom operator that other ranks wait for, which a compiler must therefore neither drop nor reorder."""
-
-    def define(function: Callable[..., Any]) -> Any:
-        operator = torch.library.custom_op(f"anymoe::{name}", function, mutates_args=())
-        operator.register_effect(EffectType.ORDERED)
-        return operator
-
-    return define

@@ -7,7 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.parallel.connect import gather
-from anymoe.parallel.link import LINKS, Link, collective_op
+from anymoe.parallel.link import LINKS, Link
+from anymoe.parallel.ordering import collective_op
 
 
 @collective_op("sum_over_ranks")

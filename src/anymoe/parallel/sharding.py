@@ -13,8 +13,9 @@ from anymoe.formats import Packed
 from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, Stacks, find_stacks, run_stacks, stacks_of
 from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_tensor
 from anymoe.parallel.connect import gather
-from anymoe.parallel.dispatch import run_remotely
+from anymoe.parallel.dispatch import collect, dispatch
 from anymoe.parallel.link import Link
+from anymoe.parallel.ordering import keep_order
 from anymoe.parallel.replicated import check_same_tokens, sum_gradient, sum_over_ranks
 from anymoe.parallel.shares import Cut, Read, attributes_of, join_halves_in_state_dicts, make_share, plan_cuts
 
@@ -110,7 +111,7 @@ def _check_module(name: str, module: nn.Module, layout: Layout) -> None:
     if hasattr(module, SHARDING):
         raise ValueError(f"{name} is already sharded, but shard_experts may be called only once")
     if getattr(module, ADAPTER, None) is not None:
-        raise ValueError(f"{name} has low-rank adapters, but sharded experts can have none: merge them first")
+        raise ValueError(f"{name} has low-rank adapters, but sharded experts can have none")
     if any(_is_dtensor(module, attribute) for attribute in attributes_of(layout)):
         raise ValueError(f"{name} already holds DTensors, but shard_experts must come before FSDP2 or other sharding")
     for part in (layout.activation, getattr(module, "act_fn", None)):
@@ -153,18 +154,20 @@ class Sharding:
         stacks, link = self._local(module, layout), self.link
         if link is None:
             return run_stacks(stacks, layout, x, ids, weights)
+        if torch.compiler.is_compiling():
+            keep_order()
         x = autocast(x)
         check_tensor("x", x, ("T", stacks.down.shape[1]), FLOATS)
         check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
         check_tensor("weights", weights, ids.shape, FLOATS, x)
         if self.replicated or self.split == "intermediate":
             return self._run_part(link, stacks, layout, x, ids, weights)
-
-        def compute(rows: Tensor, ids: Tensor, weights: Tensor, slots: int | None) -> Tensor:
-            return run_stacks(stacks, layout, rows, ids, weights)
-
         anchor = stacks.gate_up if isinstance(stacks.gate_up, Tensor) else None
-        return run_remotely(link, compute, x, ids, weights, self.held, anchor, self.divisor)
+        rows, weights, ids, slots, inverse, sent, received = dispatch(
+            link, x, ids, weights, self.held, anchor, self.divisor
+        )
+        results = run_stacks(stacks, layout, rows, ids, weights)
+        return collect(link, results, inverse, sent, received, self.divisor)
 
     def _local(self, module: nn.Module, layout: Layout) -> Stacks:
         dims = [(getattr(module, attribute), dim) for attribute, dim in self.halves.items()]

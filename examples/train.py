@@ -1,0 +1,195 @@
+"""Train a small model in the style of DeepSeek-V3 to predict the bytes of a text.
+
+    python examples/train.py --checkpoints runs/first
+    torchrun --nproc-per-node 4 examples/train.py --checkpoints runs/first --steps 2000 --text book.txt
+
+The batches do not depend on the number of ranks, and a run may resume on another number. Without `--text` it reads
+Python's documentation as it ships for `help()` (copyright Python Software Foundation, PSF License).
+"""
+
+import math
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Annotated
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+import typer
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+
+from anymoe.nn import MoE, RMSNorm
+from anymoe.parallel import shard_experts
+
+HEADS, EXPERTS = 4, 16
+
+
+def rotate(x):
+    """Rotary positions for [..., tokens, width]."""
+    tokens, half = x.shape[-2], x.shape[-1] // 2
+    angles = torch.arange(tokens, device=x.device)[:, None] * 1e4 ** -(torch.arange(half, device=x.device) / half)
+    first, second = x.float().chunk(2, -1)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], -1).to(x.dtype)
+
+
+class LatentAttention(nn.Module):
+    """Keys and values come from one narrow vector a token, and all heads share the part of the key that rotates."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.head, self.rotary, self.latent = width // HEADS, width // HEADS // 2, width // 2
+        self.query = nn.Linear(width, HEADS * (self.head + self.rotary), bias=False)
+        self.compress = nn.Linear(width, self.latent + self.rotary, bias=False)
+        self.norm = RMSNorm(self.latent)
+        self.expand = nn.Linear(self.latent, HEADS * 2 * self.head, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+
+    def forward(self, x):
+        latent, shared = self.compress(x).split([self.latent, self.rotary], -1)
+        q, kv = (t.unflatten(2, (HEADS, -1)).transpose(1, 2) for t in (self.query(x), self.expand(self.norm(latent))))
+        k, v = kv.chunk(2, -1)
+        q = torch.cat([q[..., : self.head], rotate(q[..., self.head :])], -1)
+        k = torch.cat([k, rotate(shared)[:, None].expand(-1, HEADS, -1, -1)], -1)
+        return self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+
+
+class Block(nn.Module):
+    def __init__(self, width, precision):
+        super().__init__()
+        self.first_norm, self.attention, self.second_norm = RMSNorm(width), LatentAttention(width), RMSNorm(width)
+        routing = {"score": "sigmoid", "renormalize": True, "groups": 4, "top_groups": 2, "scale": 2.5}
+        self.moe = MoE(
+            width,
+            width // 2,
+            EXPERTS,
+            4,
+            shared_intermediate=width,
+            selection_bias=True,
+            precision=precision,
+            **routing,
+        )
+
+    def forward(self, x):
+        normed, x = self.second_norm(self.attention(self.first_norm(x)), x)
+        return x + self.moe(normed)
+
+
+class Model(nn.Module):
+    def __init__(self, width, layers, precision, recompute):
+        super().__init__()
+        self.embedding, self.recompute = nn.Embedding(256, width), recompute
+        self.blocks = nn.ModuleList(Block(width, precision) for _ in range(layers))
+        self.head = nn.Sequential(RMSNorm(width), nn.Linear(width, 256, bias=False))
+
+    def forward(self, text):
+        """The mean cross-entropy of each next byte of [sequences, bytes]."""
+        x = self.embedding(text[:, :-1])
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.recompute else block(x)
+        return F.cross_entropy(self.head(x).float().flatten(0, 1), text[:, 1:].flatten())
+
+
+def read_windows(path, context):
+    """Every run of `context + 1` bytes. A byte-order mark and the kind of line end make no difference."""
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())
+    except UnicodeDecodeError as error:
+        raise typer.BadParameter(f"{path} must be UTF-8 text: {error}") from None
+    if len(data := bytearray(text.encode())) <= context:
+        raise typer.BadParameter(f"the text has {len(data)} bytes, but must have more than the context, {context}")
+    return torch.frombuffer(data, dtype=torch.uint8).unfold(0, context + 1, 1)
+
+
+def distribute(model, device, expert_ranks):
+    """Experts are dealt out along "ep". FSDP2 shards them further along "dp", and everything else along "ep"."""
+    shape = (dist.get_world_size() // expert_ranks, expert_ranks)
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "ep"))
+    policy = MixedPrecisionPolicy(torch.bfloat16 if device.type == "cuda" else None, reduce_dtype=torch.float32)
+    shard_experts(model, mesh["ep"])
+    for block in model.blocks:
+        # The routing weights are inputs of this module, and stay in fp32.
+        uncast = MixedPrecisionPolicy(policy.param_dtype, policy.reduce_dtype, cast_forward_inputs=False)
+        fully_shard(block.moe.experts, mesh=mesh["dp"], mp_policy=uncast)
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh, mp_policy=policy)
+
+
+def resume(folder, model, optimizer):
+    """The step of the latest checkpoint, which is loaded. One that was cut short has no `.metadata`."""
+    done = max((int(path.parent.name[5:]) for path in folder.glob("step-[0-9]*[0-9]/.metadata")), default=0)
+    if done:
+        weights, moments = get_state_dict(model, optimizer)
+        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder / f"step-{done:06}")
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    return done
+
+
+def train(
+    text: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A UTF-8 file; read whole.")] = None,
+    checkpoints: Annotated[Path | None, typer.Option(file_okay=False, help="Where to save and resume.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="In all, earlier runs included.")] = 300,
+    save_every: Annotated[int, typer.Option(min=1)] = 100,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences a step, over all ranks.")] = 24,
+    context: Annotated[int, typer.Option(min=1)] = 128,
+    width: Annotated[int, typer.Option(min=16, help="A multiple of 16.")] = 128,
+    layers: Annotated[int, typer.Option(min=1)] = 2,
+    expert_ranks: Annotated[int | None, typer.Option(min=1, help="By default, as many as divide the experts.")] = None,
+    fp8: bool = False,
+    recompute: Annotated[bool, typer.Option(help="Activation checkpointing.")] = False,
+):
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    expert_ranks = expert_ranks or math.gcd(ranks, EXPERTS)
+    needs = {"--batch": (batch, ranks), "--width": (width, 16), "the number of ranks": (ranks, expert_ranks)}
+    for name, (value, factor) in needs.items():
+        if value % factor:
+            raise typer.BadParameter(f"{name} is {value}, but must be a multiple of {factor}")
+    device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+    windows = read_windows(text, context)
+
+    torch.manual_seed(0)  # every rank builds the same model, and keeps its share
+    model = Model(width, layers, "fp8_rowwise" if fp8 else None, recompute).to(device)
+    distribute(model, device, expert_ranks)
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
+    done, losses = resume(checkpoints, model, optimizer) if checkpoints else 0, {}
+
+    for step in range(done + 1, steps + 1):
+        chosen = torch.randint(len(windows), (batch,), generator=torch.Generator().manual_seed(step))
+        loss = model(windows[chosen.chunk(ranks)[rank]].to(device).long())
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = 5e-3 * min(step / 20, (20 / step) ** 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        for block in model.blocks:
+            dist.all_reduce(block.moe.router.load)
+            block.moe.router.update_bias()
+
+        if step % 10 == 0 or step in (done + 1, steps):
+            dist.all_reduce(total := loss.detach())
+            losses[step], norm = total.item() / ranks, norm.full_tensor().item()
+            if rank == 0:
+                print(f"step {step}: loss {losses[step]:.4f}, gradient norm {norm:.4f}", flush=True)
+        if checkpoints and (step % save_every == 0 or step == steps):
+            weights, moments = get_state_dict(model, optimizer)
+            dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=checkpoints / f"step-{step:06}")
+    if not losses and rank == 0:
+        print(f"{checkpoints} is already at step {done}: raise --steps to go on")
+    return losses
+
+
+if __name__ == "__main__":
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    alone = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo", **alone)
+    try:
+        typer.run(train)
+    finally:
+        dist.destroy_process_group()
