@@ -69,6 +69,8 @@ def measure(folder, quantize, device):
     torch.zeros(1, device=device)
     before = resident("VmRSS")
     model = anymoe.models.load(folder, quantize=quantize, device_map=device)
+    for tensor in model.state_dict().values():
+        tensor.max()  # on a CPU, transformers leaves weights in their mapped file until they are used
     sizes = {"model_gb": model.get_memory_footprint(), "host_peak_gb": resident("VmHWM") - before}
     if device.type == "cuda":
         sizes["gpu_peak_gb"] = torch.cuda.max_memory_allocated()

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import anymoe
-from anymoe.formats import Packed, pack
+from anymoe.formats import pack
 from anymoe.nn.linear import PackedLinear
 from anymoe.nn.stacks import find_stacks, stacks_of
 
@@ -162,7 +162,8 @@ def test_quantized_routers_and_tied_embeddings_are_decoded(tiny, tmp_path):
     model = load(packed)
     assert_same_logits(model, stock(plain))
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert not any(isinstance(module, Packed) for module in model.modules())
+    model.save_pretrained(tmp_path / "again")  # nothing is packed, so it is an ordinary model
+    assert_same_logits(stock(tmp_path / "again"), stock(plain))
 
 
 def test_ignored_layers_stay_as_they_are(tiny, tmp_path):
@@ -242,11 +243,13 @@ def test_auto_device_map_counts_packed_bytes():
         load(folder, device_map="auto", max_memory={"cpu": size // 2})
 
 
-def test_a_device_map_may_offload_what_is_not_packed(tmp_path):
-    folder, parts = SAMPLES / "nvfp4-modelopt", {"model.layers": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu"}
-    model = load(folder, device_map=parts | {"model.embed_tokens": "cpu", "lm_head": "disk"}, offload_folder=tmp_path)
-    assert model.lm_head.weight.is_meta
-    assert model(TOKENS).logits.equal(load(folder)(TOKENS).logits)
+def test_a_device_map_may_offload_what_is_not_packed(tiny, tmp_path):
+    packed, plain = quantize(tiny("mixtral"), tmp_path, "modelopt", f"{LINEAR}|lm_head")
+    held = dict.fromkeys(["model.layers", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    model = load(packed, device_map=held | {"model.embed_tokens": "disk"}, offload_folder=tmp_path / "offloaded")
+    assert model.model.embed_tokens.weight.is_meta
+    assert (type(model.lm_head), model.lm_head._hf_hook.execution_device) == (PackedLinear, "cpu")
+    assert_close(model(TOKENS).logits, stock(plain)(TOKENS).logits, rtol=1e-4, atol=2e-5)
 
 
 def test_a_packed_model_is_patched_copied_and_trained_but_not_saved(tmp_path):

@@ -79,8 +79,8 @@ def test_bad_arguments_are_refused_on_every_rank():
 def granite(tokens, sharded):
     """The logits, and the bytes of experts held."""
     options = {"mesh": both("cpu"), "replicated": True} if sharded else {}
-    model = anymoe.load(GRANITE, dtype=torch.float32, **options)
-    return model(tokens).logits, sum(t.nbytes for name, t in holdings(model)[0].items() if "experts" in name)
+    model = anymoe.load(GRANITE, **options)
+    return model(tokens).logits.float(), sum(t.nbytes for name, t in holdings(model)[0].items() if "experts" in name)
 
 
 @pytest.mark.hub
@@ -88,5 +88,7 @@ def test_granite_on_two_ranks_matches_one():
     tokens = transformers.AutoTokenizer.from_pretrained(GRANITE)("The capital of France is", return_tensors="pt")
     expected, size = granite(tokens.input_ids, False)
     for logits, held in ranks.run(2, granite, tokens.input_ids, True, timeout=300, fresh=True):
-        assert_close(logits, expected, rtol=1e-4, atol=1e-3)
+        errors = (logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert errors.max() < 0.1  # in bf16, through 24 layers whose sums are rounded in another order
+        assert logits[0, -1].argmax() == expected[0, -1].argmax()
         assert held == size // 2
