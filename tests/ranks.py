@@ -16,6 +16,7 @@ import atexit
 import contextlib
 import faulthandler
 import functools
+import gc
 import importlib.util
 import inspect
 import multiprocessing
@@ -144,6 +145,7 @@ def _serve(pipe, rank, world, backend, folder):
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+    gc.freeze()  # or each collection would visit, and so copy, all that the server has imported
     torch.set_num_threads(1)
     if _INTERPRETED:
         importlib.import_module("interpreter_shims")

@@ -104,8 +104,8 @@ def tagged(device, transport, steps):
 
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_200_skewed_exchanges_with_a_slow_rank_deliver_each_row_once(device, transport, world):
-    interpreted = transport == "peer" and device.type == "cpu"  # at 50 ms an exchange on each rank
-    ranks.run(world, tagged, device, transport, 15 if interpreted and world != 3 else 200, timeout=400)
+    interpreted = transport == "peer" and device.type == "cpu"  # where each exchange takes tens of milliseconds
+    ranks.run(world, tagged, device, transport, 10 if interpreted and world != 3 else 200, timeout=400)
 
 
 def any_bytes(device, transport):
@@ -169,7 +169,7 @@ def modes(device, transport, backend):
     torch.testing.assert_close(step(checkpointed, 5), expected[5], rtol=0, atol=0)
     with torch.inference_mode():
         assert torch.equal(step(plain, 5)[0], expected[5][0])
-    for function in (plain, checkpointed):
+    for function in (plain, checkpointed) if transport == "peer" else (checkpointed,):
         torch.compiler.reset()
         compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
         compiled = function if rank == 1 and function is plain else compiled

@@ -16,7 +16,7 @@ if triton.knobs.runtime.interpret:  # which runs no assembly, and would spin on 
         return time.time_ns()
 
     def _pause(start):
-        time.sleep(min(0.002 + (time.time_ns() - start.handle.data.item()) / 2e9, 0.1))
+        time.sleep(min(0.005 + (time.time_ns() - start.handle.data.item()) / 1e9, 0.1))
 
 else:
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import datetime
 import os
 import socket
 import tempfile
@@ -18,7 +19,8 @@ if TYPE_CHECKING:  # it imports Triton
     from anymoe.parallel.peer import Peer
 
 _T = TypeVar("_T")
-_TRIAL_SECONDS, _TRIAL_ROWS, _MOST_RANKS = 20.0, 2, 64
+_MAPPING_SECONDS, _TRIAL_SECONDS, _TRIAL_ROWS = 60.0, 20.0, 2
+_MOST_RANKS = 64  # the handshake holds the whole matrix of splits in one program
 
 
 class Unavailable(Exception):
@@ -64,9 +66,12 @@ def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) 
     trial = dataclasses.replace(settings, max_rows=_TRIAL_ROWS * world, timeout=_TRIAL_SECONDS)
     head = offset_of(world, 0, 0)
     size = offset_of(world, max(settings.max_rows or 0, _TRIAL_ROWS * world), settings.row_bytes) if world > 1 else head
-    with contextlib.ExitStack() as files:
-        buffer, path = together(lambda: _allocate(size, head, device, world, files))
+    with contextlib.ExitStack() as undo:
+        buffer, path = together(lambda: _allocate(size, head, device, world, undo))
         paths = gather(group, device, path)
+        store = group.get_group_store()  # where the others would wait for minutes if one rank failed to map
+        undo.callback(store.set_timeout, store.timeout)
+        store.set_timeout(datetime.timedelta(seconds=_MAPPING_SECONDS))
         peer = together(lambda: Peer(trial, rank, buffer, *_map(buffer, group, paths)))
     together(lambda: _rehearse(peer))
     together(lambda: probe(peer))
