@@ -16,10 +16,11 @@ import ranks
 import reference
 from anymoe.formats import Packed, pack
 from anymoe.nn import Experts, MoE
-from anymoe.parallel import shard_experts, sharding
+from anymoe.parallel import check, shard_experts
 
 H = 64
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+ANY = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # for tests that the interpreter adds nothing to
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
@@ -52,7 +53,7 @@ def choices(tokens, top_k, experts, device, dtype=torch.float32):
 def step(module, x, ids, weights, upstream, call=None):
     """The result, then the gradients of x, the weights and the parameters that train."""
     x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
-    y = (call or module)(x, ids, weights)
+    y = (module if call is None else call)(x, ids, weights)
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     return [y.detach(), *torch.autograd.grad(y, [x, weights, *parameters], upstream)]
 
@@ -67,7 +68,7 @@ def compare(module, x, ids, weights, counts=None, close=CLOSE, wrap=lambda modul
         got = step(sharded, x[mine], ids[mine], weights[mine], upstream[mine], wrap(sharded))
         with torch.no_grad():
             inferred = sharded(x[mine], ids[mine], weights[mine])
-    sharding.check(sharded)
+    check(sharded)
     torch.testing.assert_close([inferred, *got[:3]], [tensor[mine] for tensor in (expected[0], *expected[:3])], **close)
     scale = len(counts) if counts and options.get("gradients") != "sum" else 1
     for ours, theirs in zip(got[3:], expected[3:], strict=True):
@@ -92,8 +93,8 @@ def own_tokens(device, top_k):
 
 @pytest.mark.parametrize(("world", "top_k"), [(2, 3), (3, 2), (4, 4)])
 def test_own_tokens_match_one_process_with_the_same_bits_every_time(device, world, top_k):
-    if INTERPRETED and world == 4:
-        pytest.skip("two and three ranks reach all the code")
+    if INTERPRETED and world != 3:
+        pytest.skip("the interpreter is slow")
     ranks.run(world, own_tokens, device, top_k)
 
 
@@ -105,14 +106,16 @@ def same_tokens(device, split):
 
 @pytest.mark.parametrize(("world", "split"), [(2, "intermediate"), (4, "experts")])
 def test_the_same_tokens_give_every_rank_the_same_bits(device, world, split):
-    first, *others = ranks.run(2 if INTERPRETED else world, same_tokens, device, split)
+    if INTERPRETED and world != 2:
+        pytest.skip("the interpreter is slow")
+    first, *others = ranks.run(world, same_tokens, device, split)
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
 def idle_rank(device):
     for options in transports(device):
-        for tokens in (16, 0):
+        for tokens in (0,) if INTERPRETED else (16, 0):
             module = shard_experts(Experts(H, 16, 4, device=device), everyone(device), **options)
             tokens = tokens if dist.get_rank() else 16
             x, _, weights = choices(tokens, 2, 4, device)
@@ -137,7 +140,7 @@ def overflow(device):
 
         def run(small=small):
             small(x[:16], ids[:16], weights[:16])
-            sharding.check(small)
+            check(small)
 
         with pytest.raises(ValueError, match="rank 0 would receive 32 tokens, but capacity is 24"):
             run()
@@ -163,7 +166,7 @@ def kinds(device):
 
 
 def test_other_activations_and_weighted_inputs():
-    ranks.run(2, kinds, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    ranks.run(2, kinds, ANY)
 
 
 def low_precision(device):
@@ -182,31 +185,45 @@ def low_precision(device):
 
 
 def test_bf16_fp8_and_autocast():
-    ranks.run(2, low_precision, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    ranks.run(2, low_precision, ANY)
 
 
-def recomputed(module):
-    return functools.partial(checkpoint, module, use_reentrant=False)
+class Recomputed(nn.Module):
+    """Runs its experts in one checkpoint after another. A compiler may repeat those in any order."""
+
+    def __init__(self, experts, depth):
+        super().__init__()
+        self.experts, self.depth = experts, depth
+
+    def forward(self, x, ids, weights):
+        for _ in range(self.depth):
+            x = checkpoint(lambda x: self.experts(x, ids, weights).sin(), x, use_reentrant=False)
+        return x
+
+
+def recomputed(device):
+    module, tokens = Recomputed(Experts(H, 24, 4, bias=True, device=device), 2), choices(14, 2, 4, device)
+    for options in transports(device):
+        compare(module, *tokens, [14, 0], **options)
+    compare(module, *tokens, split="intermediate")
+
+
+def test_activation_checkpointing():
+    ranks.run(2, recomputed, ANY)
 
 
 def compiled(device, split):
-    backend = "inductor" if device.type == "cuda" else "aot_eager"
-    module, tokens = Experts(H, 24, 4, bias=True, device=device), choices(14, 2, 4, device)
-    counts = [14, 0] if split == "experts" else None
-    for options in transports(device):
-        compare(module, *tokens, counts, wrap=recomputed, split=split, **options)
-
-        def wrap(module):
-            return torch.compile(lambda *tokens: recomputed(module)(*tokens), fullgraph=True, backend=backend)
-
-        compare(module, *tokens, counts, wrap=wrap, split=split, **options)
+    """Inductor's C++ takes minutes to build, so a CPU only traces."""
+    backend, depth = ("inductor", 2) if device.type == "cuda" else ("aot_eager", 1)
+    module, tokens = Recomputed(Experts(H, 24, 4, bias=True, device=device), depth), choices(14, 2, 4, device)
+    wrap = functools.partial(torch.compile, fullgraph=True, backend=backend, dynamic=False)
+    for options in transports(device) if split == "experts" else transports(device)[-1:]:
+        compare(module, *tokens, [12, 2] if split == "experts" else None, wrap=wrap, split=split, **options)
 
 
 @pytest.mark.parametrize("split", ["experts", "intermediate"])
-def test_checkpointed_and_compiled(device, split):
-    if INTERPRETED and split == "intermediate":
-        pytest.skip("its graph is the same under either transport")
-    ranks.run(2, compiled, device, split, timeout=300)
+def test_compiled_as_one_graph(split):
+    ranks.run(2, compiled, ANY, split, timeout=300)
 
 
 def packed(format, width):
@@ -256,7 +273,7 @@ def replayed(device):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step(sharded, *static, upstream)
-        sharding.check(sharded)
+        check(sharded)
         dist.barrier()
         with torch.cuda.graph(graph, stream=stream):
             got = step(sharded, *static, upstream)
@@ -264,11 +281,11 @@ def replayed(device):
             tokens = [tensor[mine] for tensor in choices(8 * world, 2, 2 * world, device)]
             torch._foreach_copy_(static, tokens)
             graph.replay()
-            sharding.check(sharded)
+            check(sharded)
             torch.testing.assert_close(got[:3], step(module, *tokens, upstream)[:3], **CLOSE)
             for ours, eager in zip(got[3:], step(sharded, *tokens, upstream)[3:], strict=True):
                 assert torch.equal(ours.to_local(), eager.to_local())
-        sharding.check(sharded)
+        check(sharded)
         dist.barrier()
 
 

@@ -199,16 +199,8 @@ class Sharding:
         return sum_over_ranks(part, link.name)
 
 
-def _links(model: nn.Module) -> set[Link]:
-    return {link for module in model.modules() if (link := getattr(getattr(module, SHARDING, None), "link", None))}
-
-
-def capturable(model: nn.Module) -> bool:
-    """Whether a CUDA graph can hold a forward pass of a few tokens that all ranks share."""
-    return all(link.peer or link.transport.nccl for link in _links(model))
-
-
-def check(model: nn.Module) -> None:
-    """Waits for the model's exchanges, replays of a CUDA graph included, and raises their fault if any."""
-    for link in _links(model):
+def check(module: nn.Module) -> None:
+    """Waits for the exchanges of the sharded experts in `module`, graph replays included, and raises any fault."""
+    shardings = [getattr(experts, SHARDING, None) for experts, _ in find_stacks(module).values()]
+    for link in {sharding.link for sharding in shardings if sharding and sharding.link}:
         link.check()
