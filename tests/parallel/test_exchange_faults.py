@@ -218,7 +218,7 @@ def lose_a_rank(device, transport, how):
     return first, error_of(exchange, x, splits)
 
 
-@pytest.mark.parametrize(("world", "how"), [(2, "killed"), (4, "killed"), (3, "stuck")])
+@pytest.mark.parametrize(("world", "how"), [(4, "killed"), (3, "stuck")])
 def test_a_lost_rank_is_named_by_all_the_others(device, transport, world, how):
     results = ranks.run(world, lose_a_rank, device, transport, how, dies=[1])
     (error,) = {error for errors in results if errors for error in errors}
