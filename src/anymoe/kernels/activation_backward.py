@@ -86,7 +86,8 @@ def activation_backward(
 ) -> tuple[torch.Tensor, Operand, torch.Tensor, torch.Tensor]:
     """The gradient of `pre`, the same as a GEMM's operand, that of `weights` in fp32, and the weighted activation."""
     R, width = grad.shape
-    grad_pre, grad_weights = pre.new_empty(pre.shape), pre.new_empty(weights.shape, dtype=torch.float32)
+    new = pre.new_empty if weights.numel() == R else pre.new_zeros  # slots that have no row are not reached
+    grad_pre, grad_weights = pre.new_empty(pre.shape), new(weights.shape, dtype=torch.float32)
     scaled = Scaled(pre.new_empty(pre.shape, dtype=fp8), grad_weights.new_empty(R), pre.dtype) if fp8 else None
     rows, cols, warps = _WIDE if scaled and width >= 2048 else _NARROW  # few long rows at a time stay in the cache
     activation_backward_kernel[(cdiv(R, rows),)](

@@ -51,11 +51,16 @@ def quantize_rows_kernel(
 
 
 def quantize_rows(
-    x: torch.Tensor, fp8: torch.dtype, power_of_two: bool = False, inverse: torch.Tensor | None = None
+    x: torch.Tensor,
+    fp8: torch.dtype,
+    power_of_two: bool = False,
+    inverse: torch.Tensor | None = None,
+    count: int | None = None,
 ) -> Scaled:
-    """[T,H] -> [T,H] and [T]; with `inverse`, [T*k,H] and [T*k], unwritten past the last group."""
+    """[T,H] -> [T,H] and [T]; with `inverse`, `count` rows, by default T*k, unwritten past the last group."""
     (T, H), top_k = x.shape, 1 if inverse is None else inverse.shape[1]
-    q, scales = x.new_empty(T * top_k, H, dtype=fp8), x.new_empty(T * top_k, dtype=torch.float32)
+    count = T * top_k if count is None else count
+    q, scales = x.new_empty(count, H, dtype=fp8), x.new_empty(count, dtype=torch.float32)
     shrink = 1 if x.stride(1) == 1 and aligned(x, q) else 4
     cols = min(_WIDEST // shrink, max(256, 1 << (H - 1).bit_length()))
     rows = max(1, _BLOCK // shrink // cols)

@@ -21,10 +21,10 @@ def spread_kernel(x, inverse, rows, tokens, width, TOP_K: tl.constexpr, TOKENS: 
         tl.store(rows + at(row, width)[:, None] + col[None, :], block, (row >= 0)[:, None] & inside)
 
 
-def spread(x: torch.Tensor, inverse: torch.Tensor) -> torch.Tensor:
-    """[T,H] -> [T*k,H]. Rows past the last group are left unwritten."""
+def spread(x: torch.Tensor, inverse: torch.Tensor, count: int | None = None) -> torch.Tensor:
+    """[T,H] -> [count,H], by default T*k. Rows past the last group are left unwritten."""
     (T, H), top_k = x.shape, inverse.shape[1]
-    rows = x.new_empty(T * top_k, H)
+    rows = x.new_empty(T * top_k if count is None else count, H)
     grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
     spread_kernel[grid](strided(x), inverse, rows, T, H, top_k, _TOKENS, _COLS)
     return rows

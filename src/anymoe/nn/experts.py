@@ -75,7 +75,10 @@ class Experts(nn.Module):
         top_k = ids.shape[-1] if ids.ndim else 1
         tokens = flatten_tokens(x, self.hidden)
         ids, weights = flatten_choices("ids", ids, x, top_k), flatten_choices("weights", weights, x, top_k)
-        return run_experts(self, self._layout(), tokens, ids, weights).reshape(x.shape)
+        y = run_experts(self, self._layout(), tokens, ids, weights)
+        return torch.ops.aten._unsafe_view(
+            y, x.shape
+        )  # as `matmul` ends: FSDP2 loses its hook on a view's in-place use
 
     def _layout(self) -> Layout:
         return Layout(

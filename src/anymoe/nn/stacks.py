@@ -68,7 +68,7 @@ def stacks_of(module: nn.Module, layout: Layout, local: Callable[[Any], Any] = l
     return Stacks(gate_up, down, *biases)
 
 
-def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **adapters: Any) -> Tensor:
+def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
     return experts(
         x,
         ids,
@@ -81,7 +81,7 @@ def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: 
         interleaved=layout.interleaved and not callable(layout.activation),  # a callable splits its own input
         weight_input=layout.weight_input,
         precision=layout.precision,
-        **adapters,
+        **keywords,
     )
 
 

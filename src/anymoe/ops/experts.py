@@ -40,6 +40,7 @@ def experts(
     precision: str | None = None,
     gate_up_adapter: Adapter | None = None,
     down_adapter: Adapter | None = None,
+    _rows: int | None = None,  # from T to T*k, and no fewer than the slots that are not skipped: it sizes the buffers
 ) -> Tensor:
     """`y[t] = sum_j weights[t, j] * (down[e] @ activation(gate_up[e] @ x[t]))`, with `e = ids[t, j]`.
 
@@ -72,7 +73,7 @@ def experts(
 
     options = (first, second, activation, interleaved, fp8)
     if not weight_input:
-        return _experts(x, ids, weights, *options)
+        return _experts(x, ids, weights, *options, _rows)
     # Every slot becomes a token of its own, with one expert and a weight of 1.
     valid = (ids.long() >= 0) & (ids.long() < down.shape[0])
     rows = (x[:, None] * weights.where(valid, 0)[:, :, None]).to(x.dtype).flatten(0, 1)
@@ -124,6 +125,7 @@ def _experts(
     activation: Activation | Callable[[Tensor], Tensor],
     interleaved: bool,
     fp8: bool,
+    rows: int | None = None,
 ) -> Tensor:
     function, fused = activation, ""
     if isinstance(activation, Activation):
@@ -135,9 +137,9 @@ def _experts(
     operands = (x, gate_up, first.bias, weights, down, second.bias)
     trains = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
     if fused and not trains:
-        return forward_only(*operands, ids, fused, fp8, *gate_up_packing, *down_packing)
+        return forward_only(*operands, ids, fused, fp8, *gate_up_packing, *down_packing, rows)
 
-    plan = sort(ids, down.shape[0], fp8)
+    plan = sort(ids, down.shape[0], fp8, rows)
     if fused and fp8:
         return train_fp8(*operands, *plan, fused)[0]
     pre, activated = project_up(x, gate_up, first.bias, *plan, fused, fp8, *gate_up_packing)
@@ -146,7 +148,7 @@ def _experts(
         pre = pre + grouped_mm(project_up(x, a, None, *plan, "", False, *UNPACKED)[0], b.mT, plan[2][1:])
     if not fused:
         pre = function(pre)  # type: ignore[operator]
-        check_tensor("the result of activation", pre, (ids.numel(), second.stack.shape[2]), FLOATS, x)
+        check_tensor("the result of activation", pre, (plan[0].shape[0], second.stack.shape[2]), FLOATS, x)
         pre = pre.to(x.dtype)
         activated = pre.detach()
     y = project_down(pre, weights, down, second.bias, activated, *plan, fused, fp8, *down_packing)

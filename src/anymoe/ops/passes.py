@@ -17,16 +17,21 @@ from anymoe.scaled import Operand
 class Plan(NamedTuple):
     """The slots (token, choice) sorted into rows by expert, the skipped ones last. All int32."""
 
-    order: Tensor  # [T*k]: each row's slot
+    order: Tensor  # [T*k]: each row's slot. It may be cut short of skipped ones, to T rows at the least
     inverse: Tensor  # [T,k]: each slot's row, or -1 if it is skipped
     offsets: Tensor  # [E + 1]: where each expert's rows start, and where the last one's end
+
+    def gathers(self) -> Tensor:
+        """`order` for the FP8 weight gradient, which takes k to be the rows over the tokens."""
+        (tokens, top_k), rows = self.inverse.shape, len(self.order)
+        return self.order if rows == tokens * top_k else self.order // top_k * (rows // tokens)
 
 
 def up(
     mm: Products, plan: Plan, x: Tensor, gate_up: Stack, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None
 ) -> Tensor:
     """The activation of each row. The pre-activation goes to `pre`, if that is given."""
-    rows, stack = mm.rows(x, plan.inverse), mm.stack(gate_up.mT)
+    rows, stack = mm.rows(x, plan.inverse, len(plan.order)), mm.stack(gate_up.mT)
     return mm.run.ragged_rows_activated(rows, stack, plan.offsets, bias, epilogue, pre)
 
 
@@ -52,7 +57,7 @@ def down_backward(
     """The gradient of `pre` as the next GEMM's operand, in FP8 if it `quantizes`; then the four inputs' gradients."""
     run, (order, inverse, offsets) = mm.run, plan
     grad_stack, grad_bias = grad.new_empty(0), grad.new_empty(0)
-    rows = mm.rows(grad, inverse)
+    rows = mm.rows(grad, inverse, len(order))
     grad_pre, operand, grad_weights, weighted = run.activation_backward(
         run.ragged_rows(rows, mm.stack(stack), offsets),
         pre,
@@ -63,9 +68,9 @@ def down_backward(
         mm.fp8 if quantizes else None,
     )
     if not isinstance(rows, Tensor):  # FP8: the other products cannot use rows that are scaled this way
-        rows = grad if bias is None else run.spread(grad, inverse)
+        rows = grad if bias is None else run.spread(grad, inverse, len(order))
     if needs_stack and isinstance(stack, Tensor):
-        gathers = order if mm.fp8 and bias is None else None
+        gathers = plan.gathers() if mm.fp8 and bias is None else None
         grad_stack = mm.weight_gradient(weighted, rows, offsets, stack.mT, grad_order=gathers).mT
     if bias is not None:  # each weight also multiplied its expert's bias
         grad_weights += run.ragged_rows(rows, bias[:, :, None], offsets)[inverse, 0].where(inverse >= 0, 0)
@@ -89,7 +94,7 @@ def up_backward(
     if operand is not None:
         grad_x = run.combine(run.ragged_rows(operand, mm.stack(gate_up), offsets), inverse)
     if x is not None and isinstance(gate_up, Tensor):
-        rows, gathers = (x, order) if mm.fp8 else (run.spread(x, inverse), None)
+        rows, gathers = (x, plan.gathers()) if mm.fp8 else (run.spread(x, inverse, len(order)), None)
         grad_gate_up = mm.weight_gradient(rows, grad, offsets, gate_up.mT, a_order=gathers).mT
     if needs_bias:
         grad_bias = run.ragged_reduction(grad.new_ones(len(grad), 1), grad, offsets).squeeze(1)

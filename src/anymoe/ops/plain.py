@@ -59,8 +59,8 @@ def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return order.int(), inverse.int(), torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device)).int()
 
 
-def spread(x: Tensor, inverse: Tensor) -> Tensor:
-    rows = x.new_empty(inverse.numel(), x.shape[1])
+def spread(x: Tensor, inverse: Tensor, count: int | None = None) -> Tensor:
+    rows = x.new_empty(inverse.numel() if count is None else count, x.shape[1])
     for row in inverse.T:
         rows[row[row >= 0]] = x[row >= 0]
     return rows
@@ -92,8 +92,10 @@ def _quantize(x: Tensor, dim: int, fp8: torch.dtype, power_of_two: bool) -> tupl
     return (x.float() * multiplier).to(fp8), multiplier.reciprocal().squeeze(dim)
 
 
-def quantize_rows(x: Tensor, fp8: torch.dtype, power_of_two: bool = False, inverse: Tensor | None = None) -> Scaled:
-    rows = x.contiguous() if inverse is None else spread(x, inverse)
+def quantize_rows(
+    x: Tensor, fp8: torch.dtype, power_of_two: bool = False, inverse: Tensor | None = None, count: int | None = None
+) -> Scaled:
+    rows = x.contiguous() if inverse is None else spread(x, inverse, count)
     return Scaled(*_quantize(rows, 1, fp8, power_of_two), x.dtype)
 
 

@@ -19,11 +19,11 @@ class Products(NamedTuple):
     run: ModuleType
     fp8: torch.dtype | None
 
-    def rows(self, x: Tensor, inverse: Tensor | None = None) -> Operand:
+    def rows(self, x: Tensor, inverse: Tensor | None = None, count: int | None = None) -> Operand:
         """The left operand of `ragged_rows`. With `inverse`, x holds tokens, which are copied into expert order."""
         if self.fp8:
-            return self.run.quantize_rows(x, self.fp8, False, inverse)
-        return x if inverse is None else self.run.spread(x, inverse)
+            return self.run.quantize_rows(x, self.fp8, False, inverse, count)
+        return x if inverse is None else self.run.spread(x, inverse, count)
 
     def stack(self, b: Stack) -> Operand | Codes:
         """The right operand of `ragged_rows`, [G,K,N]. In FP8 it is contiguous along K, with scales [G,N]."""

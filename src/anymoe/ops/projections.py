@@ -18,16 +18,17 @@ from anymoe.ops.products import products
 
 
 @torch.library.custom_op("anymoe::sort", mutates_args=())
-def sort(ids: Tensor, experts: int, fp8: bool) -> tuple[Tensor, Tensor, Tensor]:
+def sort(ids: Tensor, experts: int, fp8: bool, rows: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The fields of a `Plan`. This is the first launch, so it is also where a GPU refuses FP8."""
     with products(ids, fp8) as mm:
-        return mm.run.sort(ids, experts)
+        order, inverse, offsets = mm.run.sort(ids, experts)
+    return order[:rows], inverse, offsets
 
 
 @sort.register_fake
-def _(ids: Tensor, experts: int, fp8: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _(ids: Tensor, experts: int, fp8: bool, rows: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     inverse = ids.new_empty(ids.shape, dtype=torch.int32)
-    return inverse.new_empty(ids.numel()), inverse, inverse.new_empty(experts + 1)
+    return inverse.new_empty(ids.numel() if rows is None else rows), inverse, inverse.new_empty(experts + 1)
 
 
 @torch.library.custom_op("anymoe::project_up", mutates_args=())
@@ -48,7 +49,7 @@ def project_up(
     stack = put_together(gate_up, format, scales, global_scales)
     with products(x, fp8) as mm:
         if not activation:  # the caller's function will read every row
-            pre = mm.run.ragged_rows(mm.rows(x, inverse), mm.stack(stack.mT), offsets, bias)
+            pre = mm.run.ragged_rows(mm.rows(x, inverse, len(order)), mm.stack(stack.mT), offsets, bias)
             return mm.run.zero_tail(pre, offsets), x.new_empty(0)
         pre = x.new_empty(len(order), gate_up.shape[1])
         return pre, passes.up(mm, Plan(order, inverse, offsets), x, stack, bias, decode(activation), pre)

@@ -32,6 +32,7 @@ def forward_only(
     down_format: str,
     down_scales: Tensor | None,
     down_global_scales: Tensor | None,
+    rows: int | None = None,
 ) -> Tensor:
     """The path is chosen in here, where torch.compile does not specialise on the token count."""
     epilogue = decode(activation)
@@ -44,7 +45,8 @@ def forward_only(
                 return mm.run.few_rows_experts(*operands)
             if gate_up_format and down_format and mm.run.few_packed_pay(ids.numel(), first, second):
                 return mm.run.few_packed_experts(*operands)
-        plan = Plan(*mm.run.sort(ids, len(down)))
+        order, *rest = mm.run.sort(ids, len(down))
+        plan = Plan(order[:rows], *rest)
         activated = passes.up(mm, plan, x, first, gate_up_bias, epilogue, None)
         return passes.down(mm, plan, activated, weights, second, down_bias)
 
@@ -75,8 +77,9 @@ def train_fp8(
 
 
 @train_fp8.register_fake
-def _(x: Tensor, gate_up: Tensor, gate_up_bias: Tensor | None, weights: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(weights.numel(), gate_up.shape[1])
+def _(x: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    order = rest[4]
+    return x.new_empty(x.shape), x.new_empty(order.shape[0], gate_up.shape[1])
 
 
 @torch.library.custom_op("anymoe::experts_fp8_backward", mutates_args=())
