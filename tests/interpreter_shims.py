@@ -1,6 +1,7 @@
 """Importing this makes Triton's interpreter round as a GPU does, and skip work that has no effect on results."""
 
 import dataclasses
+import types
 
 import torch
 import triton.language as tl
@@ -8,7 +9,8 @@ from triton.runtime import interpreter
 
 FLOATS = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
 FLOATS |= {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e4b8: torch.float8_e4m3fnuz}
-patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+patch_language, patched = interpreter._patch_lang, set()
+make_block_type, block_types = tl.block_type.__init__, {}
 
 
 def round_to_nearest(array, source, wanted, rounding):
@@ -17,21 +19,26 @@ def round_to_nearest(array, source, wanted, rounding):
     return values.view(torch.uint8).numpy().view(f"uint{wanted.primitive_bitwidth}").reshape(array.shape)
 
 
-def patch_once_a_launch(function):
-    """The interpreter patches all of `triton.language` again at every call of a helper."""
+def patch_once(function):
+    """The interpreter patches all of `triton.language` at every launch and call of a helper, and then undoes it."""
     if function.__module__ not in patched:
         patched.add(function.__module__)
-        return patch_language(function)
+        patch_language(function)
+    return types.SimpleNamespace(restore=lambda: None)
 
 
-def launch_afresh(*args, **kwargs):
-    patched.clear()
-    return launch(*args, **kwargs)
+def remember_block_type(self, element, shape):
+    """Every operation builds its result's type anew."""
+    key = (str(element), *map(int, shape))
+    if key not in block_types:
+        make_block_type(self, element, shape)
+        block_types[key] = vars(self).copy()
+    vars(self).update(block_types[key])
 
 
 interpreter._convert_float = round_to_nearest
-interpreter._patch_lang = patch_once_a_launch
-interpreter.GridExecutor.__call__ = launch_afresh
+interpreter._patch_lang = patch_once
+tl.block_type.__init__ = remember_block_type
 # It computes an overflow check for every integer operation, and then asserts it only in debug mode.
 builder = interpreter.interpreter_builder
 builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 import anymoe
 import reference_fp8
+from anymoe.ops.loopback import loopback
 
 FUNCTIONS = {
     "silu": F.silu,
@@ -121,8 +122,12 @@ def add_rms_norm(x, residual, weight, eps=1e-6):
     return rms_norm(total, weight, eps), total
 
 
+def first_rows(x, splits):
+    return torch.cat([x[: splits[0]], torch.zeros_like(x[splits[0] :])])
+
+
 REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
-REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm}
+REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm, loopback: first_rows}
 REFERENCES |= {getattr(anymoe.fp8, name): getattr(reference_fp8, name) for name in anymoe.fp8.__all__}
 
 

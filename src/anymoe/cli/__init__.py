@@ -4,6 +4,7 @@ import typer
 
 from anymoe.cli.bench import bench
 from anymoe.cli.check import check
+from anymoe.cli.doctor import doctor
 from anymoe.cli.generate import generate
 from anymoe.cli.serve import serve
 
@@ -19,3 +20,4 @@ app.command()(generate)
 app.command()(serve)
 app.command()(bench)
 app.command()(check)
+app.command()(doctor)

@@ -31,7 +31,7 @@ def few_sort_kernel(
     word = span(tl.program_id(1), COLS // PLANES)
     place = at(tl.arange(0, PLANES), width // PLANES)[:, None] + word[None, :]
     planes = token.reshape(COLS // PLANES, PLANES).T
-    tl.store(rows + at(row, width) + place, planes, (word < width // PLANES)[None, :] & (key < count))
+    tl.store(rows + at(row, width) + place, planes, word[None, :] < width // PLANES)
 
     by_row, first = slots < count, tl.program_id(1) == 0
     group, groups = tl.where(by_row, row, slot), tl.minimum(slots, count)

@@ -13,6 +13,7 @@ from anymoe.formats import pack
 from anymoe.formats.codes import FORMATS
 from anymoe.ops.experts import experts
 from anymoe.ops.grouped_mm import grouped_mm
+from anymoe.ops.loopback import loopback
 from anymoe.ops.norm import add_rms_norm, rms_norm
 from anymoe.ops.quantize import device_dialects, quantize_groups, quantize_rows, scaled_grouped_mm
 from anymoe.ops.route import route
@@ -124,6 +125,11 @@ def _scaled_grouped_mm(shape: Shape, tokens: int, dtype: torch.dtype, device: De
     return functools.partial(scaled_grouped_mm, a.detach().to(fp8), b.detach().to(fp8), offs, *scales, out_dtype=dtype)
 
 
+def _exchange(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    x = _normal((tokens * shape.top_k, shape.hidden), dtype, device).requires_grad_()
+    return functools.partial(loopback, x, torch.randint(len(x) // 2, len(x) + 1, (1,), device=device))
+
+
 def _without_fp8(target: Target) -> str | None:
     return None if target.fp8 else "no FP8 matrix units"
 
@@ -146,5 +152,6 @@ OPERATORS = {
         Operator("scaled_grouped_mm", _scaled_grouped_mm, _without_fp8),
         Operator("rms_norm", _norm),
         Operator("add_rms_norm", functools.partial(_norm, adds=True)),
+        Operator("exchange", _exchange),
     )
 }
