@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+import anymoe
 import ranks
 import reference
 from anymoe.formats import Packed, pack
@@ -150,6 +151,34 @@ def overflow(device):
 
 def test_too_small_a_capacity_is_an_error_on_every_rank(device):
     ranks.run(2, overflow, device)
+
+
+def kept_for_backward(top_k):
+    """Every token chooses one expert on each of `top_k` ranks, so most of the slots that arrive are skipped."""
+    module, kept = shard_experts(Experts(H, 24, 16), everyone(torch.device("cpu"))), set()
+    ids = (torch.arange(20)[:, None] + 4 * torch.arange(top_k)) % 16
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.add(tensor.shape) or tensor, lambda kept: kept):
+        module(torch.randn(20, H), ids, torch.rand(20, top_k))
+    return max(shape[0] for shape in kept)
+
+
+def test_buffers_follow_the_choices_received():
+    assert ranks.run(4, kept_for_backward, 4) == [20 * 4] * 4
+
+
+@pytest.mark.parametrize("precision", [None, "fp8_rowwise"])
+def test_experts_need_no_rows_for_skipped_slots(device, precision):
+    module, (x, ids, weights) = Experts(H, 16, 3, device=device), choices(12, 4, 3, device)
+    ids[:, 1] = 2
+
+    def run(rows):
+        call = functools.partial(
+            anymoe.experts, gate_up=module.gate_up_proj, down=module.down_proj, precision=precision, _rows=rows
+        )
+        with reference.poisoned():
+            return step(module, x, ids, weights, x, call)
+
+    torch.testing.assert_close(run(int(((ids >= 0) & (ids < 3)).sum())), run(None), **CLOSE)
 
 
 def squared_gate(projected):

@@ -163,11 +163,9 @@ class Sharding:
         if self.replicated or self.split == "intermediate":
             return self._run_part(link, stacks, layout, x, ids, weights)
         anchor = stacks.gate_up if isinstance(stacks.gate_up, Tensor) else None
-        rows, weights, ids, slots, inverse, sent, received = dispatch(
-            link, x, ids, weights, self.held, anchor, self.divisor
-        )
-        results = run_stacks(stacks, layout, rows, ids, weights)
-        return collect(link, results, inverse, sent, received, self.divisor)
+        came = dispatch(link, x, ids, weights, self.held, anchor, self.divisor)
+        results = run_stacks(stacks, layout, came.rows, came.ids, came.weights, _rows=came.slots.shape[0])
+        return collect(link, results, came.inverse, came.sent, came.received, self.divisor)
 
     def _local(self, module: nn.Module, layout: Layout) -> Stacks:
         dims = [(getattr(module, attribute), dim) for attribute, dim in self.halves.items()]

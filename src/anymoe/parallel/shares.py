@@ -124,7 +124,7 @@ def join_halves_in_state_dicts(module: nn.Module, halves: dict[str, int]) -> Non
     module.register_load_state_dict_pre_hook(functools.partial(_part, halves))
 
 
-def _placed(tensor: DTensor, placement: Placement) -> DTensor:
+def _placed(tensor: Any, placement: Placement) -> DTensor:
     """Ours is the mesh's last dimension: FSDP2 puts its own in front."""
     return tensor.redistribute(placements=[*tensor.placements[:-1], placement])
 

@@ -1,0 +1,173 @@
+"""Overrides for torchtitan 0.4.0, named on its command line:
+
+    --override anymoe.torchtitan.experts --override anymoe.torchtitan.rms_norm
+
+Parameters, state-dict keys and sharding stay torchtitan's. It sums gradients over ranks, so nothing is divided here.
+"""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch_remat as remat
+import torchtitan
+from torch import Tensor
+
+from anymoe.ops.arguments import wants_fp8
+from anymoe.ops.backend import backend
+from anymoe.ops.experts import experts as run_experts
+from anymoe.ops.norm import rms_norm as run_norm
+from anymoe.ops.projections import sort
+from anymoe.parallel.dispatch import collect, dispatch
+from anymoe.parallel.link import Link
+
+if torchtitan.__version__ != "0.4.0":  # its hooks change from one release to the next
+    raise ImportError(f"torchtitan is {torchtitan.__version__}, but anymoe's overrides need 0.4.0")
+
+from torchtitan.config import derive, override
+from torchtitan.models.common import RMSNorm
+from torchtitan.models.common.activation import SwiGLU
+from torchtitan.models.common.linear import GroupedLinear
+from torchtitan.models.common.moe import RoutedExperts
+from torchtitan.models.common.moe.token_dispatcher import (
+    AllToAllTokenDispatcher,
+    BaseEPTokenDispatcher,
+    LocalTokenDispatcher,
+)
+
+_links: weakref.WeakValueDictionary[tuple[Any, ...], Link] = weakref.WeakValueDictionary()
+
+
+def _region(module: Any, name: str, function: Any) -> Any:
+    """What torchtitan's activation checkpointing saves or repeats as one."""
+    return remat.region(function, module.remat_region_name(name), recompute=module.remat_should_recompute(name))
+
+
+class _Spread(torch.autograd.Function):
+    """Tokens to `count` rows in expert order or, without a count, back. Each is the other's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, inverse: Tensor, count: int | None) -> Tensor:
+        ctx.save_for_backward(inverse)
+        ctx.count = len(x) if count is None else None
+        with backend(x) as run:
+            return run.combine(x.contiguous(), inverse) if count is None else run.spread(x, inverse, count)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _Spread.apply(grad, *ctx.saved_tensors, ctx.count), None, None
+
+
+class _Dispatcher(BaseEPTokenDispatcher):
+    """Sends a token to each rank once, and puts it in expert order there."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(BaseEPTokenDispatcher.Config):
+        transport: str = "auto"
+        capacity: int | None = None
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.options = config.transport, config.capacity
+        self.link: Link | None = None
+
+    def connect(self, x: Tensor) -> Link | None:
+        """None without expert parallelism. Layers share a link, which waits for the first tokens to be sized."""
+        if self.link is None and self.ep_mesh is not None:
+            key = (self.ep_mesh.get_group(), x.device, x.shape[1], x.dtype, *self.options)
+            self.link = _links[key] = _links.get(key) or Link(*key)
+        return self.link
+
+    def dispatch(self, x: Tensor, scores: Tensor, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Any]:
+        if (link := self.connect(x)) is None:
+            return LocalTokenDispatcher.dispatch(self, x, scores, ids, counts)
+
+        def send(x: Tensor, scores: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
+            held = self.num_experts // link.size
+            came = dispatch(link, x, ids, scores, held)
+            order, inverse, offsets = sort(came.ids, held, False, len(came.slots))
+            weights = came.weights.where(inverse >= 0, 0).flatten()[order]
+            rows = _Spread.apply(came.rows, inverse, len(order))
+            return rows, offsets.diff(), weights, inverse, came.inverse, came.sent, came.received
+
+        rows, counts, *metadata = _region(self, "dispatch", send)(x, scores, ids)
+        remat.recompute_needs_tensor(counts)
+        return rows, counts, metadata
+
+    def combine(self, rows: Tensor, metadata: Any, x: Tensor) -> Tensor:
+        if (link := self.link) is None:
+            return LocalTokenDispatcher.combine(self, rows, metadata, x)
+
+        def bring_back(rows: Tensor, weights: Tensor, inverse: Tensor, *route: Any) -> Tensor:
+            return collect(link, _Spread.apply((rows * weights[:, None]).to(rows.dtype), inverse, None), *route)
+
+        return _region(self, "combine", bring_back)(rows, *metadata)
+
+
+class _Experts(RoutedExperts):
+    """Both projections, the activation and the sum as one `anymoe.experts`."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(RoutedExperts.Config):
+        precision: str | None = None
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.precision = config.precision
+
+    def forward(
+        self,
+        x_TD: Tensor,
+        topk_scores_TK: Tensor,
+        topk_expert_ids_TK: Tensor,
+        num_local_tokens_per_expert_E: Tensor,
+        *,
+        padding_mask_T: Tensor | None = None,
+    ) -> Tensor:
+        return _region(self, "experts", self._run)(x_TD, topk_scores_TK, topk_expert_ids_TK)
+
+    def _run(self, tokens: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
+        x = tokens.bfloat16()  # torchtitan's experts work in bf16, whatever they are given
+        stacks = self.w13.weight.flatten(1, 2).bfloat16(), self.w2.weight.bfloat16()
+        if (link := self.token_dispatcher.connect(x)) is None:
+            return run_experts(x, ids, scores, *stacks, precision=self.precision).to(tokens.dtype)
+        came = dispatch(link, x, ids, scores, len(stacks[1]), stacks[0])
+        y = run_experts(came.rows, came.ids, came.weights, *stacks, precision=self.precision, _rows=len(came.slots))
+        return collect(link, y, came.inverse, came.sent, came.received).to(tokens.dtype)
+
+
+class _RMSNorm(RMSNorm):
+    @dataclass(kw_only=True, slots=True)
+    class Config(RMSNorm.Config):
+        pass
+
+    def forward(self, input: Tensor) -> Tensor:
+        return run_norm(input, self.weight, self.eps)
+
+
+@override(target=AllToAllTokenDispatcher.Config, exact=True, description="anymoe's token dispatcher")
+def dispatcher(config: Any, transport: str = "auto", capacity: int | None = None) -> Any:
+    """For any kind of experts. `transport` and `capacity` are those of `shard_experts`."""
+    return derive(config, _Dispatcher.Config, transport=transport, capacity=capacity)
+
+
+@override(target=RoutedExperts.Config, exact=True, description="anymoe's experts and token dispatcher")
+def experts(config: Any, precision: str | None = None, transport: str = "auto", capacity: int | None = None) -> Any:
+    """For plain SwiGLU experts. It brings the dispatcher with it."""
+    wants_fp8(precision)
+    needs = {"w13": GroupedLinear.Config, "w2": GroupedLinear.Config, "activation_fn": SwiGLU.Config}
+    for name, kind in (needs | {"output_postprocess": type(None)}).items():
+        if (found := type(getattr(config, name))) is not kind:
+            raise ValueError(
+                f"the experts' {name} is a {found.__qualname__}, but anymoe.torchtitan.experts needs a "
+                f"{kind.__qualname__}: anymoe.torchtitan.dispatcher takes any"
+            )
+    token_dispatcher = dispatcher(config.token_dispatcher, transport, capacity)
+    return derive(config, _Experts.Config, precision=precision, token_dispatcher=token_dispatcher)
+
+
+@override(target=RMSNorm.Config, exact=True, description="anymoe's RMSNorm")
+def rms_norm(config: Any) -> Any:
+    """A norm without a weight stays as it is."""
+    return derive(config, _RMSNorm.Config) if config.elementwise_affine else config
