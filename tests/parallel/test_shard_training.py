@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,6 +75,19 @@ def one_step(dp, split, fsdp):
 def test_a_step_is_the_one_process_step_in_scale_too(world, dp, fsdp, split):
     first, *others = ranks.run(world, one_step, dp, split, fsdp)
     assert all(router == first for router in others)
+
+
+def documented():
+    page = (Path(__file__).parents[2] / "docs" / "parallel.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    return names["layer"].router.selection_bias.tolist()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it would take a GPU for each rank")
+def test_the_manuals_example_keeps_the_routers_alike():
+    first, second = ranks.run(2, documented)
+    assert first == second
+    assert any(first)
 
 
 def save(folder, split):

@@ -1,6 +1,5 @@
 """torchtitan's DeepSeek-V3 debug model, set up as its trainer does it, with our overrides and without."""
 
-import contextlib
 import dataclasses
 import importlib.util
 from unittest import mock
@@ -16,7 +15,6 @@ if importlib.util.find_spec("torchtitan") is None:
     pytest.skip("needs torchtitan", allow_module_level=True)
 
 TOKENS, LAYERS = 24, 2  # the dense layer and one of the five with experts
-GPU = torch.cuda.is_available()
 
 
 def import_torchtitan():
@@ -26,7 +24,7 @@ def import_torchtitan():
     for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
         vars(pipelining).setdefault(name, None)
     vars(torch._C).setdefault("_set_storage_data_ptr_access_error_msg", lambda *_: None)
-    with contextlib.nullcontext() if GPU else mock.patch("torch._utils._get_available_device_type", lambda: "cpu"):
+    with mock.patch("torch._utils._get_available_device_type", return_value="cpu"):
         import torchtitan.tools.utils  # noqa: F401
 
 
@@ -50,7 +48,7 @@ def train(overrides, context):
     from torchtitan.distributed.activation_remat import DefaultActivationRematConfig
     from torchtitan.models.deepseek_v3.flavors import build_model_config
 
-    world, device = dist.get_world_size(), "cuda" if GPU else "cpu"
+    world, device = dist.get_world_size(), "cpu"
     parallelism = ParallelismConfig(data_parallel_shard_degree=world, expert_parallel_degree=context.ep)
     config = build_model_config("debugmodel", parallelism=parallelism, seq_len=TOKENS)
     config = dataclasses.replace(config, layers=config.layers[:LAYERS])
