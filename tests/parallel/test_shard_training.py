@@ -101,6 +101,9 @@ def load(folder):
             model = build()
         spread(model, grid(dp), split, fsdp).to_empty(device="cpu")
         dcp.load(state := model.state_dict(), checkpoint_id=folder)
+        if split == "intermediate" and not fsdp:
+            with pytest.raises(RuntimeError, match="call load_state_dict"):
+                model(torch.ones(1, H))
         model.load_state_dict(state)
         whole = build()
         whole.load_state_dict(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)))

@@ -17,7 +17,7 @@ from anymoe.parallel.dispatch import collect, dispatch
 from anymoe.parallel.link import Link
 from anymoe.parallel.ordering import keep_order
 from anymoe.parallel.replicated import check_same_tokens, sum_gradient, sum_over_ranks
-from anymoe.parallel.shares import Cut, Read, attributes_of, join_halves_in_state_dicts, make_share, plan_cuts
+from anymoe.parallel.shares import Cut, Halves, Read, attributes_of, make_share, plan_cuts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -79,14 +79,12 @@ def shard_experts(
     for name, (experts, _) in found.items():
         for attribute, share in shares[name].items():
             setattr(experts, attribute, share)
-        halves = {key: cut.dim or 0 for key, cut in cuts[name].items() if cut.halves and _is_dtensor(experts, key)}
-        if halves:
-            join_halves_in_state_dicts(experts, halves)
+        dims = {key: cut.dim or 0 for key, cut in cuts[name].items() if cut.halves and _is_dtensor(experts, key)}
         if not _is_dtensor(experts, "down_proj") and mesh.size() > 1:
             experts.register_state_dict_pre_hook(_refuse_state_dict)
         count, divisor = downs[name].shape[0], mesh.size() if gradients == "mean" else 1
         held = count // mesh.size() if split == "experts" else count
-        setattr(experts, SHARDING, Sharding(link, count, held, split, replicated, divisor, halves))
+        setattr(experts, SHARDING, Sharding(link, count, held, split, replicated, divisor, Halves(experts, dims)))
     return module
 
 
@@ -147,7 +145,7 @@ class Sharding:
     split: str
     replicated: bool
     divisor: int  # of the experts' gradients
-    halves: dict[str, int]  # by attribute, the dimension that holds gate and up
+    halves: Halves
     compared: bool = False  # whether the ranks' tokens have been found the same
 
     def __call__(self, module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -168,7 +166,9 @@ class Sharding:
         return collect(link, results, came.inverse, came.sent, came.received, self.divisor)
 
     def _local(self, module: nn.Module, layout: Layout) -> Stacks:
-        dims = [(getattr(module, attribute), dim) for attribute, dim in self.halves.items()]
+        dims = [(getattr(module, attribute), dim) for attribute, dim in self.halves.dims.items()]
+        if not torch.compiler.is_compiling():
+            self.halves.check()
 
         def local(weight: Any) -> Any:
             share = weight.to_local() if isinstance(weight, DTensor) else weight

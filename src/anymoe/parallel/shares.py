@@ -118,10 +118,46 @@ def _select(packed: Packed, cut: Cut) -> Packed:
     return packed
 
 
-def join_halves_in_state_dicts(module: nn.Module, halves: dict[str, int]) -> None:
-    """`halves` gives the dimension that holds them, by attribute."""
-    module.register_state_dict_post_hook(functools.partial(_join, halves))
-    module.register_load_state_dict_pre_hook(functools.partial(_part, halves))
+class Halves:
+    """Joins gate and up in a module's state dicts, and parts them in those that it loads.
+
+    `dims` gives the dimension that holds the halves, by attribute.
+    """
+
+    def __init__(self, module: nn.Module, dims: dict[str, int]) -> None:
+        self.dims = dims
+        self.lent: dict[str, tuple[Tensor, int]] = {}  # the latest copies, emptied, and their versions
+        if dims:
+            module.register_state_dict_post_hook(functools.partial(self._join))  # it sets an attribute on the hook
+            module.register_load_state_dict_pre_hook(self._part)
+
+    def check(self) -> None:
+        """Writing to a state dict changes every other weight in place, so this one must not be missed in silence."""
+        for attribute, (witness, version) in self.lent.items():
+            if witness._version != version:
+                raise RuntimeError(
+                    f"{attribute} was written to in a state dict, but under split='intermediate' that is a copy: "
+                    "call load_state_dict after dcp.load"
+                )
+
+    @torch.no_grad()
+    def _join(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+        for attribute, dim in self.dims.items():
+            held = state[prefix + attribute]
+            state[prefix + attribute] = _joinable(held, attribute, dim).flatten(dim, dim + 1)
+            local = state[prefix + attribute].to_local()
+            if local.data_ptr() != held.to_local().data_ptr() and not local.is_inference():  # one rank needs no copy
+                witness = local.detach()  # it shares the count of writes, and need not keep the memory
+                witness.data = local.new_empty(0)
+                self.lent[attribute] = witness, witness._version
+
+    @torch.no_grad()
+    def _part(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for attribute, dim in self.dims.items():
+            tensor, shape = state.get(prefix + attribute), getattr(module, attribute).shape
+            if isinstance(tensor, DTensor) and tensor.shape == (*shape[:dim], 2 * shape[dim + 1], *shape[dim + 2 :]):
+                state[prefix + attribute] = _placed(_joinable(tensor, attribute, dim).view(shape), Shard(dim + 1))
+                self.lent.pop(attribute, None)
 
 
 def _placed(tensor: Any, placement: Placement) -> DTensor:
@@ -132,17 +168,3 @@ def _placed(tensor: Any, placement: Placement) -> DTensor:
 def _joinable(tensor: DTensor, attribute: str, dim: int) -> DTensor:
     """With `dim` whole, and cut along the hidden width instead. A bias has none, and is small."""
     return _placed(tensor, Replicate() if attribute.endswith("_bias") else Shard(tensor.ndim - 1 if dim == 1 else 1))
-
-
-@torch.no_grad()
-def _join(halves: dict[str, int], module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for attribute, dim in halves.items():
-        state[prefix + attribute] = _joinable(state[prefix + attribute], attribute, dim).flatten(dim, dim + 1)
-
-
-@torch.no_grad()
-def _part(halves: dict[str, int], module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for attribute, dim in halves.items():
-        tensor, shape = state.get(prefix + attribute), getattr(module, attribute).shape
-        if isinstance(tensor, DTensor) and tensor.shape == (*shape[:dim], 2 * shape[dim + 1], *shape[dim + 2 :]):
-            state[prefix + attribute] = _placed(_joinable(tensor, attribute, dim).view(shape), Shard(dim + 1))
