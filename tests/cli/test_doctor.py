@@ -6,22 +6,18 @@ import types
 import pytest
 import torch
 import torch.distributed as dist
-import typer
 from typer.testing import CliRunner
 
 import ranks
-from anymoe.cli.doctor import doctor
+from anymoe.cli import app
 from anymoe.doctor import machine, self_test
 from anymoe.doctor.report import Report
 from anymoe.ops import plain
 from anymoe.ops.table import OPERATORS
 
-app = typer.Typer()
-app.command()(doctor)
-
 
 def run(*arguments):
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(app, ["doctor", *arguments], catch_exceptions=False)
     return result.exit_code, result.stdout
 
 
