@@ -116,8 +116,8 @@ def test_alpha_scales_the_update(base, tuned):
         adapter = layer.experts.adapter
         whole.experts.gate_up_proj.data += 3 * adapter.gate_up_b @ adapter.gate_up_a
         whole.experts.down_proj.data += 3 * adapter.down_b @ adapter.down_a
-    x = torch.randn(8, 64)
-    torch.testing.assert_close(tuned(x), base(x), rtol=1e-4, atol=1e-4)
+        x = torch.randn(8, 64)
+        assert (layer(x) - whole(x)).norm() < 1e-5 * whole(x).norm()
 
 
 def test_saved_adapters_load_into_a_fresh_model_and_into_existing_ones(base, tuned, tmp_path):
