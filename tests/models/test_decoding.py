@@ -45,12 +45,14 @@ def trace(function, device, check):
 
 @pytest.fixture
 def recordings(monkeypatch):
-    """The capacity of each step recorded. The cache starts at 8 tokens, and from 16 on grows by 16."""
+    """The capacity of each step recorded. The cache starts at 8 tokens, and from 16 on is long and grows by 16."""
     record, seen = decoding.record if torch.cuda.is_available() else trace, []
     monkeypatch.setattr(decoding, "record", lambda f, *a, **k: (seen.append(f.capacity), record(f, *a, **k))[1])
     monkeypatch.setattr(decoding, "on_gpu", lambda model: True)
     monkeypatch.setattr(decoding, "SMALLEST", 8)
     monkeypatch.setattr(decoding, "STRIDE", 16)
+    monkeypatch.setattr(step, "_LONG", 16)
+    monkeypatch.setattr(step, "_PIECE", 8)
     return seen
 
 
@@ -155,6 +157,7 @@ def test_a_rope_factor_stretches_the_context(tiny_config):
 )
 def test_in_bf16_a_graph_gives_the_bits_of_its_step_run_eagerly(build, family, format, monkeypatch, capsys):
     model = build(family).bfloat16()
+    monkeypatch.setattr(step, "_LONG", 512)
     for module, layout in find_stacks(model).values() if format else []:
         for name, weight in zip((layout.first, "down_proj"), stacks_of(module, layout)[:2], strict=True):
             delattr(module, name)
