@@ -1,9 +1,11 @@
 """The peer transport's kernels against a plain copy, between local buffers of one GPU. No interconnect takes part.
 
-python benchmarks/exchange.py
+python benchmarks/exchange.py [--out FILE.json]
 """
 
+import argparse
 import json
+from pathlib import Path
 
 import torch
 
@@ -46,12 +48,18 @@ def measure(rows: int, device: torch.device) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    device = torch.device("cuda")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="also write the figures here, as JSON")
+    out, device = parser.parse_args().out, torch.device("cuda")
+    figures = {**describe(device), "width": WIDTH, "ms_by_rows": {}}
     print(json.dumps(describe(device)))
     for rows in (2**28 // (2 * WIDTH), 8):
         times, size = measure(rows, device), 2 * WIDTH * rows
+        figures["ms_by_rows"][rows] = times
         print(f"{rows} rows, {size / 2**20:.1f} MiB")
         for name, ms in times.items():
             print(
                 f"  {name:48} {1e3 * ms:8.1f} us {size / ms / 1e6:7.0f} GB/s {times['plain copy'] / ms:5.0%} of a copy"
             )
+    if out:
+        out.write_text(json.dumps(figures, indent=1) + "\n")

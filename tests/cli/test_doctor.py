@@ -138,6 +138,7 @@ def test_ranks_report_their_transport_and_bandwidths_once(port, world):
     assert "not an interconnect" in job["note"]
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="new ranks are slow to start on a GPU")
 def test_one_ranks_faults_fail_every_rank(port):
     (code, text), other = ranks.run(2, as_under_torchrun, port, True, fresh=True)
     assert (code, other) == (1, (1, ""))

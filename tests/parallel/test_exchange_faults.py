@@ -220,6 +220,8 @@ def lose_a_rank(device, transport, how):
 
 @pytest.mark.parametrize(("world", "how"), [(4, "killed"), (3, "stuck")])
 def test_a_lost_rank_is_named_by_all_the_others(device, transport, world, how):
+    if device.type == "cuda" and (transport, how) != ("peer", "killed"):
+        pytest.skip("new ranks are slow to start on a GPU, where this would take the same path")
     results = ranks.run(world, lose_a_rank, device, transport, how, dies=[1])
     (error,) = {error for errors in results if errors for error in errors}
     assert error.startswith("TimeoutError: rank 1 did not answer")

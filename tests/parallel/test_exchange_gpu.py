@@ -79,6 +79,11 @@ def huge(device):
     assert rank == 1 or (torch.equal(out[:rows], x) and torch.equal(out[rows:], make(1)))
 
 
+def release():
+    torch.cuda.empty_cache()
+
+
 @pytest.mark.large
 def test_buffers_past_2_to_the_31_bytes(device):
-    ranks.run(2, huge, device, fresh=True)
+    ranks.run(2, huge, device)
+    ranks.run(2, release)
