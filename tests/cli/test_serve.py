@@ -223,7 +223,7 @@ def test_the_command_fails_quickly_and_clearly(folder, tmp_path, monkeypatch):
         assert error(folder, "--port", port).startswith(f"error: cannot listen on 127.0.0.1 port {port}: Address")
     assert "no config.json" in error(tmp_path, "--port", 0)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert error(folder, "--port", 0) == "error: serve needs uvicorn: pip install 'anymoe[serve]'"
+    assert error(folder, "--port", 0) == "error: serve needs uvicorn: in anymoe's clone, pip install '.[serve]'"
 
 
 @pytest.mark.hub

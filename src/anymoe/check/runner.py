@@ -75,7 +75,7 @@ def run_with_progress(
         raise ValueError(f"timeout is {timeout}, but must be a positive number of seconds, at most 1e6")
     subject = find_subject(function)
     if find_spec("triton") is None:
-        raise ValueError("the checker needs Triton: pip install 'anymoe[triton]'")
+        raise ValueError("the checker needs Triton: pip install triton")
 
     report, left = Report("unknown", names), list(names)
     with tempfile.TemporaryDirectory(prefix="anymoe-check-", ignore_cleanup_errors=True) as folder:

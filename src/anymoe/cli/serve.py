@@ -24,7 +24,7 @@ def serve(
         raise typer.BadParameter("it is empty, but must be an address", param_hint="--host")
     with one_line_errors():
         if missing := [name for name in ("fastapi", "uvicorn", "openai", "pydantic") if not find_spec(name)]:
-            raise OSError(f"serve needs {', '.join(missing)}: pip install 'anymoe[serve]'")
+            raise OSError(f"serve needs {', '.join(missing)}: in anymoe's clone, pip install '.[serve]'")
         try:  # before the model loads, which can take minutes
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
