@@ -51,6 +51,8 @@ def make_steps(model, tokens, device):
 
 def main(out: Path = Path("sharded.json"), model: str = "qwen3-30b", tokens: int = 16_384, rounds: int = 5):
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     steps = make_steps(model, tokens, device)
     expected = steps["unsharded"]()

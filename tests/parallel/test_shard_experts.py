@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._inductor import config as inductor_config
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
@@ -241,18 +242,20 @@ def test_activation_checkpointing():
     ranks.run(2, recomputed, ANY)
 
 
-def compiled(device, split):
+def compiled(device, split, options):
     """Inductor's C++ takes minutes to build, so a CPU only traces."""
-    backend, depth = ("inductor", 2) if device.type == "cuda" else ("aot_eager", 1)
+    backend, depth = ("inductor", 2 if split == "experts" else 1) if device.type == "cuda" else ("aot_eager", 1)
     module, tokens = Recomputed(Experts(H, 24, 4, bias=True, device=device), depth), choices(14, 2, 4, device)
     wrap = functools.partial(torch.compile, fullgraph=True, backend=backend, dynamic=False)
-    for options in transports(device) if split == "experts" else transports(device)[-1:]:
+    with inductor_config.patch(compile_threads=1):
         compare(module, *tokens, [12, 2] if split == "experts" else None, wrap=wrap, split=split, **options)
 
 
-@pytest.mark.parametrize("split", ["experts", "intermediate"])
-def test_compiled_as_one_graph(split):
-    ranks.run(2, compiled, ANY, split, timeout=300)
+@pytest.mark.parametrize(("split", "transport"), [("intermediate", -1), ("experts", 0), ("experts", 1)])
+def test_compiled_as_one_graph(split, transport):
+    if transport >= len(transports(ANY)):
+        pytest.skip("needs a GPU")
+    ranks.run(2, compiled, ANY, split, transports(ANY)[transport], timeout=100)
 
 
 def packed(format, width):

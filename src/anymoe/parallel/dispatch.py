@@ -17,8 +17,6 @@ from anymoe.ops.backend import backend
 from anymoe.parallel.link import LINKS, Link
 from anymoe.parallel.ordering import collective_op
 
-_TOO_MANY = f"this rank's tokens times their choices are over the limit of {MOST_ROWS}"
-
 
 class Arrivals(NamedTuple):
     """The tokens that came to this rank's experts, and the way back."""
@@ -44,7 +42,8 @@ def dispatch(
             multiplied back, which is cheaper than a pass over the experts' gradients.
     """
     arrivals = Arrivals(*_dispatch(x, weights, anchor, ids, experts, link.name, divisor))
-    torch._check(arrivals.ids.numel() <= MOST_ROWS, lambda: _TOO_MANY)  # so that a compiler need not know R
+    if torch.compiler.is_compiling():  # it cannot know R, and `experts` will ask
+        torch._check(arrivals.ids.numel() <= MOST_ROWS)
     return arrivals
 
 
@@ -91,7 +90,7 @@ def _dispatch(
     else:
         form = zlib.crc32(f"{x.dtype} {x.shape[1]} {top_k}".encode())
         *counts, slots = _agree(link, sent, matches.sum((0, 1)), form)
-        rows, routing = link.transport.carry(outgoing, *counts, None)
+        rows, routing = link.carry(outgoing, *counts)
         ids = routing[:, :top_k] - link.rank * experts
         sent, received = (torch.tensor(count, device="cpu") for count in counts)
     weights = routing[:, top_k:].view(torch.float32).clone(memory_format=torch.contiguous_format)
@@ -113,16 +112,15 @@ def _(x: Tensor, weights: Tensor, anchor: Any, ids: Tensor, experts: int, name: 
 
 
 def _bring_back(
-    tensors: list[Tensor], inverse: Tensor, sent: Tensor, received: Tensor, name: str, factor: int | None
+    tensors: list[Tensor], inverse: Tensor, sent: Tensor, received: Tensor, name: str, factor: int
 ) -> list[Tensor]:
     """[R,...] -> [T,...]: each token's sum over the ranks that it visited, times `factor`."""
     link = LINKS[name]
     if link.peer:
         *tensors, _ = link.move(tensors, received, inverse.numel(), True)
     else:
-        counts = sent.tolist()
-        tensors = link.transport.carry(tensors, received.tolist(), counts, max(sum(counts), 1))
-    factors = None if factor is None else inverse.new_full(inverse.shape, factor, dtype=torch.float32)
+        tensors = link.carry(tensors, received.tolist(), sent.tolist(), least=1)  # a skipped visit indexes a row
+    factors = None if factor == 1 else inverse.new_full(inverse.shape, factor, dtype=torch.float32)
     with backend(inverse) as run:
         return [run.combine(rows, inverse, factors) for rows in tensors]
 
@@ -155,7 +153,7 @@ _dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatc
 
 @collective_op("collect")
 def _collect(rows: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int) -> Tensor:
-    return _bring_back([rows], inverse, sent, received, name, None)[0]
+    return _bring_back([rows], inverse, sent, received, name, 1)[0]
 
 
 @_collect.register_fake
@@ -169,10 +167,10 @@ def _collect_backward(
 ) -> Tensor:
     link = LINKS[name]
     with backend(grad) as run:
-        outgoing = [run.spread(grad / divisor, inverse)]
+        outgoing = [run.spread(grad if divisor == 1 else grad / divisor, inverse)]
     if link.peer:
         return link.move(outgoing, sent, rows, False)[0]
-    return link.transport.carry(outgoing, sent.tolist(), received.tolist(), None)[0]
+    return link.carry(outgoing, sent.tolist(), received.tolist())[0]
 
 
 @_collect_backward.register_fake

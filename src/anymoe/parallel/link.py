@@ -51,6 +51,8 @@ class Link:
         self.capacity, self.peer = capacity, self.exchange.transport == "peer"
         self.transport: Any = self.exchange._transport
         self.row_bytes = width * dtype.itemsize + _ROUTING_BYTES
+        # As a number, it would give ranks different compiled graphs, with their sums in different orders.
+        self.is_first = torch.full((), self.rank == 0, device=device)
         self.name = f"link{next(_numbers)}"
         LINKS[self.name] = self
 
@@ -62,6 +64,15 @@ class Link:
                 "cast the model before shard_experts"
             )
         return self._explained(lambda: self.transport.move(tensors, splits, rows, reverse, True, zero=False))
+
+    def carry(self, tensors: list[Tensor], sent: list[int], received: list[int], least: int = 0) -> list[Tensor]:
+        """Over the collective transport: the rows received, padded to `least`. The GPU may be idle, so it is brief."""
+        rows, total, results = sum(sent), sum(received), []
+        for tensor in tensors:
+            results.append(tensor.new_empty(max(total, least), tensor.shape[1]))
+            target = results[-1] if total >= least else results[-1][:total]
+            self.transport._all_to_all(target, tensor[:rows].contiguous(), received, sent, blocks=False)
+        return results
 
     def check(self) -> None:
         self._explained(self.exchange.check)

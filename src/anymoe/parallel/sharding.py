@@ -192,7 +192,7 @@ class Sharding:
             ids = ids.long() - link.rank * self.held
         elif stacks.down_bias is not None:  # only one rank adds it
             bias = sum_gradient(stacks.down_bias, link)
-            stacks = stacks._replace(down_bias=bias * (link.rank == 0))
+            stacks = stacks._replace(down_bias=bias * link.is_first)
         part = run_stacks(stacks, layout, sum_gradient(x, link), ids, sum_gradient(weights, link))
         return sum_over_ranks(part, link.name)
 
