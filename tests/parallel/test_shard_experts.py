@@ -244,7 +244,7 @@ def test_activation_checkpointing():
 
 def compiled(device, split, options):
     """Inductor's C++ takes minutes to build, so a CPU only traces."""
-    backend, depth = ("inductor", 2 if split == "experts" else 1) if device.type == "cuda" else ("aot_eager", 1)
+    backend, depth = ("inductor", 2) if device.type == "cuda" else ("aot_eager", 1)
     module, tokens = Recomputed(Experts(H, 24, 4, bias=True, device=device), depth), choices(14, 2, 4, device)
     wrap = functools.partial(torch.compile, fullgraph=True, backend=backend, dynamic=False)
     with inductor_config.patch(compile_threads=1):
