@@ -35,7 +35,7 @@ MODELS = {"qwen3-30b": 4096, "gpt-oss-20b": 512, "llama4-maverick-tp4": 16384, "
 OVERRUNS = Path(__file__).parents[1] / "tests/check/inductor/overruns.py"
 WIDTH = 2**20
 LAST_SAFE = 2**31 // WIDTH  # rows
-SECONDS = 110
+SECONDS = 240
 
 
 @triton.jit

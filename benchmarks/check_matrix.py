@@ -10,26 +10,43 @@ import sys
 import time
 from functools import partial
 
+import torch
+
 from anymoe import check
 from anymoe.cli.check import launch_operators
+from anymoe.formats.codes import FORMATS
+from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS
 
-RUNS = [
+
+@torch.no_grad()
+def launch_packed(device):
+    """Packed experts take taller tiles as their rows grow. The table's entries reach only the shortest."""
+    for format in FORMATS:
+        for tokens in (128, 256, 1024):
+            OPERATORS[f"experts_{format}"].build(PRESETS["qwen3-30b"], tokens, torch.bfloat16, device)()
+
+
+SIZES = [
     ("deepseek-v3", 131_072, "bfloat16"),
     ("llama4-maverick", 131_072, "bfloat16"),
     ("gpt-oss-20b", 512, "float32"),  # other tiles, biases, and tensors under 2 GiB, which AMD compiles differently
 ]
+RUNS = {
+    f"{model}, {tokens:,} tokens, {dtype}": partial(launch_operators, PRESETS[model], tokens, dtype)
+    for model, tokens, dtype in SIZES
+} | {"qwen3-30b, packed, 128 to 1,024 tokens": launch_packed}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", action="append", help="default: all")
     targets, failed = parser.parse_args().target, False
-    for model, tokens, dtype in RUNS:
+    for title, launch in RUNS.items():
         start = time.perf_counter()
-        report = check.run(partial(launch_operators, PRESETS[model], tokens, dtype), targets)
+        report = check.run(launch, targets)
         seconds = time.perf_counter() - start
-        print(f"== {model}, {tokens:,} tokens, {dtype}: {len(report.kernels)} compilations in {seconds:.0f} s")
+        print(f"== {title}: {len(report.kernels)} compilations in {seconds:.0f} s")
         print(report, flush=True)
         failed |= any(finding.kind != "spill" for finding in report.findings)
     return int(failed)

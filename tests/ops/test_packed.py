@@ -27,10 +27,10 @@ def packed_call(device, formats, **options):
     return replace(call, gate_up=gate_up, down=down)
 
 
-@pytest.mark.parametrize("tokens", [1, 20, 70, 260], ids=["by row", "by expert", "tall tiles", "unpacked"])
+@pytest.mark.parametrize("tokens", [1, 20, 40, 70, 260], ids=["by row", "by expert", "32 rows", "64 rows", "unpacked"])
 def test_each_inference_path(device, format, tokens):
     """The widths end inside a step of the sum, and inside an FP8 scale block."""
-    sizes = {"hidden": 288, "intermediate": 96, "biased": True} if device.type == "cuda" or tokens < 70 else {}
+    sizes = {"hidden": 288, "intermediate": 96, "biased": True} if device.type == "cuda" or tokens < 40 else {}
     assert_matches_reference(packed_call(device, format, tokens=tokens, trains=False, **sizes))
 
 
@@ -76,7 +76,7 @@ def test_other_targets_tiles_and_decoders(device, format, target):
     from anymoe.kernels.device import assume_target
 
     with assume_target(dataclasses.replace(TARGETS[target], descriptors=False)):
-        for tokens in (3, 20, 70):
+        for tokens in (3, 20, 40, 70):
             assert_matches_reference(packed_call(device, format, tokens=tokens, hidden=544, trains=False))
 
 

@@ -86,7 +86,7 @@ def packed_tile(target: Target, dtype: torch.dtype, planes: int, fast: bool, row
     if dtype == torch.float32:
         return Tile(16, 32, 16 * planes, 4, stages)
     if rows > max(16, 12 * groups):
-        return Tile(64, 64, 32 * planes, 4, stages)
+        return Tile(64 if rows > max(32, 24 * groups) else 32, 64, 128 if fast else 32 * planes, 4, stages)
     if not fast:
         return Tile(16, 64, 32 * planes, 4, stages)
     height = 8 if rows <= max(8, 4 * groups) else 16
