@@ -119,12 +119,13 @@ def idle_rank(device):
     for options in transports(device):
         for tokens in (0,) if INTERPRETED else (16, 0):
             module = shard_experts(Experts(H, 16, 4, device=device), everyone(device), **options)
+            module.gate_up_proj.requires_grad_(tokens > 0)  # one weight that trains must be enough
             tokens = tokens if dist.get_rank() else 16
             x, _, weights = choices(tokens, 2, 4, device)
             x.requires_grad_(tokens > 0)  # an empty batch is often made by hand
             with reference.poisoned():
                 module(x, torch.arange(2, device=device).expand(tokens, 2), weights).sum().backward()
-            for parameter in module.parameters():
+            for parameter in (parameter for parameter in module.parameters() if parameter.requires_grad):
                 grad = parameter.grad.to_local()
                 assert grad.isfinite().all()
                 assert grad.any() == (dist.get_rank() == 0)
@@ -243,12 +244,12 @@ def test_activation_checkpointing():
 
 
 def compiled(device, split, options):
-    """Inductor's C++ takes minutes to build, so a CPU only traces."""
-    backend, depth = ("inductor", 2) if device.type == "cuda" else ("aot_eager", 1)
+    """Inductor's C++ takes minutes to build, so a CPU only traces. A rank without tokens gets another graph."""
+    backend, depth, counts = ("inductor", 2, [12, 2]) if device.type == "cuda" else ("aot_eager", 1, [14, 0])
     module, tokens = Recomputed(Experts(H, 24, 4, bias=True, device=device), depth), choices(14, 2, 4, device)
     wrap = functools.partial(torch.compile, fullgraph=True, backend=backend, dynamic=False)
     with inductor_config.patch(compile_threads=1):
-        compare(module, *tokens, [12, 2] if split == "experts" else None, wrap=wrap, split=split, **options)
+        compare(module, *tokens, counts if split == "experts" else None, wrap=wrap, split=split, **options)
 
 
 @pytest.mark.parametrize(("split", "transport"), [("intermediate", -1), ("experts", 0), ("experts", 1)])

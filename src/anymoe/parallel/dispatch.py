@@ -15,7 +15,7 @@ from torch import Tensor
 from anymoe.ops.arguments import MOST_ROWS
 from anymoe.ops.backend import backend
 from anymoe.parallel.link import LINKS, Link
-from anymoe.parallel.ordering import collective_op
+from anymoe.parallel.ordering import collective_op, keep_order
 
 
 class Arrivals(NamedTuple):
@@ -42,14 +42,15 @@ def dispatch(
             multiplied back, which is cheaper than a pass over the experts' gradients.
     """
     arrivals = Arrivals(*_dispatch(x, weights, anchor, ids, experts, link.name, divisor))
-    if torch.compiler.is_compiling():  # it cannot know R, and `experts` will ask
-        torch._check(arrivals.ids.numel() <= MOST_ROWS)
+    if torch.compiler.is_compiling():
+        keep_order()
+        torch._check(arrivals.ids.numel() <= MOST_ROWS)  # it cannot know R, and `experts` will ask
     return arrivals
 
 
 def collect(link: Link, results: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, divisor: int = 1) -> Tensor:
     """[R,H] -> [T,H]: each token's sum over the ranks that it visited."""
-    return _collect(results, inverse, sent, received, link.name, divisor)
+    return _collect(results, inverse, sent, received, link.name, divisor)[0]
 
 
 def _destinations(owners: Tensor, ranks: Tensor, matches: Tensor) -> Tensor:
@@ -152,18 +153,25 @@ _dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatc
 
 
 @collective_op("collect")
-def _collect(rows: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int) -> Tensor:
-    return _bring_back([rows], inverse, sent, received, name, 1)[0]
+def _collect(
+    rows: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int
+) -> tuple[Tensor, Tensor]:
+    """The sums, and an empty receipt that backward asks for.
+
+    The receipt makes every rank repeat this exchange in a checkpoint. Otherwise a compiler decides for each rank, and
+    one that has no tokens, or that has fallen back to running uncompiled, decides differently.
+    """
+    return _bring_back([rows], inverse, sent, received, name, 1)[0], inverse.new_empty(0)
 
 
 @_collect.register_fake
-def _(rows: Tensor, inverse: Tensor, *_: Any) -> Tensor:
-    return rows.new_empty(inverse.shape[0], rows.shape[1])
+def _(rows: Tensor, inverse: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return rows.new_empty(inverse.shape[0], rows.shape[1]), inverse.new_empty(0)
 
 
 @collective_op("collect_backward")
 def _collect_backward(
-    grad: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int, rows: int
+    grad: Tensor, receipt: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int, rows: int
 ) -> Tensor:
     link = LINKS[name]
     with backend(grad) as run:
@@ -178,13 +186,13 @@ def _(grad: Tensor, *rest: Any) -> Tensor:
     return grad.new_empty(rest[-1], grad.shape[1])
 
 
-def _save_collect(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_collect(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     rows, *route, name, ctx.divisor = inputs
     ctx.link, ctx.rows = LINKS[name], rows.shape[0]
-    ctx.save_for_backward(*route)
+    ctx.save_for_backward(output[1], *route)
 
 
-def _differentiate_collect(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_collect(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     return _collect_backward(grad, *ctx.saved_tensors, ctx.link.name, ctx.divisor, ctx.rows), *[None] * 5
 
 

@@ -40,6 +40,8 @@ def keep_order() -> None:
         result = fallback_handler(operator, add_to_fallback_set=False)(*args)
         kernel: Any = next(step for step in reversed(V.graph.operations) if isinstance(step, ir.FallbackKernel))
         kernel.has_side_effects = lambda: True
+        if any(isinstance(arg, ir.IRNode) and ir.get_device_type(arg) == "cpu" for arg in args):
+            V.graph.disable_cudagraphs_reason = "anymoe's collective transport, whose splits a replay would not read"
         if V.graph in latest:
             V.graph.additional_buffer_deps[kernel.get_operation_name()].add(latest[V.graph])
         latest[V.graph] = kernel.get_name()

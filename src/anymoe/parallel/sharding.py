@@ -152,15 +152,13 @@ class Sharding:
         stacks, link = self._local(module, layout), self.link
         if link is None:
             return run_stacks(stacks, layout, x, ids, weights)
-        if torch.compiler.is_compiling():
-            keep_order()
         x = autocast(x)
         check_tensor("x", x, ("T", stacks.down.shape[1]), FLOATS)
         check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
         check_tensor("weights", weights, ids.shape, FLOATS, x)
         if self.replicated or self.split == "intermediate":
             return self._run_part(link, stacks, layout, x, ids, weights)
-        anchor = stacks.gate_up if isinstance(stacks.gate_up, Tensor) else None
+        anchor = next((stack for stack in stacks if isinstance(stack, Tensor) and stack.requires_grad), None)
         came = dispatch(link, x, ids, weights, self.held, anchor, self.divisor)
         results = run_stacks(stacks, layout, came.rows, came.ids, came.weights, _rows=came.slots.shape[0])
         return collect(link, results, came.inverse, came.sent, came.received, self.divisor)
@@ -183,9 +181,9 @@ class Sharding:
         return stacks
 
     def _run_part(self, link: Link, stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if not (
-            torch.compiler.is_compiling() or self.compared or (x.is_cuda and torch.cuda.is_current_stream_capturing())
-        ):
+        if torch.compiler.is_compiling():
+            keep_order()
+        elif not (self.compared or (x.is_cuda and torch.cuda.is_current_stream_capturing())):
             check_same_tokens(x, link)
             self.compared = True
         if self.split == "experts":
