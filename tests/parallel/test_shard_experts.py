@@ -351,6 +351,8 @@ def refusals():
         (Experts(H, 16, 4), {"split": ["experts", "rows"][rank]}, "split is 'rows'"),
         (Experts(H, 16, 4), {"gradients": "max"}, "gradients is 'max'"),
         (Experts(H, 16, 4), {"capacity": 0}, "capacity is 0"),
+        (Experts(H, 16, 4), {"capacity": 8 + rank}, "must agree on capacity, but 0 has 8 and 1 has 9"),
+        (Experts(H, 16, 4), {"timeout": 0}, "timeout is 0"),
         (Experts(H, 16, 4), {"transport": "pigeon"}, "transport is 'pigeon'"),
     ]:
         model = nn.Sequential(MoE(H, 16, 4, 2), bad)

@@ -16,6 +16,8 @@ _GRACE = 2.0  # seconds that ranks get to answer a roll call, at the least
 class Collective:
     """Gathers the headers on the host, then sends each tensor as bytes. It holds no buffer."""
 
+    name = "collective"
+
     def __init__(self, group: dist.ProcessGroup, settings: Settings, device: torch.device, key: str) -> None:
         self.group, self.settings, self.device, self.key = group, settings, device, key
         self.rank, self.world = group.rank(), group.size()
@@ -34,21 +36,21 @@ class Collective:
             raise ValueError(fault)
         sent, received = table[self.rank][fields:], [row[fields + self.rank] for row in table]
         out_splits = torch.tensor(received, device=self.device)
-        return [*self.carry(tensors, sent, received, rows), out_splits]
+        return [*self._carry(tensors, sent, received, rows), out_splits]
 
     def tell(self, values: Tensor) -> list[list[int]]:
         """Every rank's vector of integers, on the host."""
         gathered = values.new_empty(self.world, len(values))
-        self._all_to_all(gathered, values.repeat(self.world, 1), [], [], blocks=True)
+        self.all_to_all(gathered, values.repeat(self.world, 1), [], [], blocks=True)
         return gathered.tolist()
 
-    def carry(self, tensors: Sequence[Tensor], sent: list[int], received: list[int], rows: int | None) -> list[Tensor]:
+    def _carry(self, tensors: Sequence[Tensor], sent: list[int], received: list[int], rows: int | None) -> list[Tensor]:
         """Moves rows whose splits are agreed. The results are as long as what arrives, or zero-padded to `rows`."""
         total, results = sum(received), []
         for tensor in tensors:
             result = tensor.new_empty(total if rows is None else rows, *tensor.shape[1:])
             target = _as_bytes(result)
-            self._all_to_all(target[:total], _as_bytes(tensor[: sum(sent)].contiguous()), received, sent, blocks=False)
+            self.all_to_all(target[:total], _as_bytes(tensor[: sum(sent)].contiguous()), received, sent, blocks=False)
             target[total:].zero_()
             results.append(result)
         return results
@@ -58,7 +60,8 @@ class Collective:
         if self.lost:
             raise silence(self.lost, self.settings)
 
-    def _all_to_all(self, target: Tensor, source: Tensor, received: list[int], sent: list[int], blocks: bool) -> None:
+    def all_to_all(self, target: Tensor, source: Tensor, received: list[int], sent: list[int], blocks: bool) -> None:
+        """With a time-out that names the rank. Under NCCL that needs the host to wait, which it does if `blocks`."""
         self.check()
         deadline = time.monotonic() + self.settings.timeout
         options = dist.AllToAllOptions()

@@ -69,7 +69,7 @@ def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) 
     with contextlib.ExitStack() as undo:
         buffer, path = together(lambda: _allocate(size, head, device, world, undo))
         paths = gather(group, device, path)
-        store = group.get_group_store()  # where the others would wait for minutes if one rank failed to map
+        store: Any = group.get_group_store()  # where the others would wait for minutes if one rank failed to map
         undo.callback(store.set_timeout, store.timeout)
         store.set_timeout(datetime.timedelta(seconds=_MAPPING_SECONDS))
         peer = together(lambda: Peer(trial, rank, buffer, *_map(buffer, group, paths)))

@@ -90,10 +90,10 @@ def _dispatch(
         ids, slots = (routing[:, :top_k] - link.rank * experts).masked_fill_(stale, -1), len(rows) * top_k
     else:
         form = zlib.crc32(f"{x.dtype} {x.shape[1]} {top_k}".encode())
-        *counts, slots = _agree(link, sent, matches.sum((0, 1)), form)
-        rows, routing = link.carry(outgoing, *counts)
+        leaving, coming, slots = _agree(link, sent, matches.sum((0, 1)), form)
+        rows, routing = link.carry(outgoing, leaving, coming)
         ids = routing[:, :top_k] - link.rank * experts
-        sent, received = (torch.tensor(count, device="cpu") for count in counts)
+        sent, received = (torch.tensor(count, device="cpu") for count in (leaving, coming))
     weights = routing[:, top_k:].view(torch.float32).clone(memory_format=torch.contiguous_format)
     return rows, weights, ids, x.new_empty(slots, 0), inverse, sent, received
 

@@ -1,22 +1,17 @@
 """`AllToAllV`: each rank sends each other rank as many rows as it likes."""
 
-import dataclasses
-import logging
-import uuid
-from typing import Any
+import itertools
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from anymoe.parallel.collective import Collective
-from anymoe.parallel.connect import Unavailable, connect, gather
-from anymoe.parallel.headers import Settings
-from anymoe.parallel.operator import TRANSPORTS, Transport, operator_for
+from anymoe.parallel.headers import DEFAULT_TIMEOUT, Settings
+from anymoe.parallel.operator import TRANSPORTS, operator_for
+from anymoe.parallel.transports import open_transport
 
-_log = logging.getLogger("anymoe")
-_made = 0
+_numbers = itertools.count()
 
 
 class AllToAllV:
@@ -46,39 +41,22 @@ class AllToAllV:
         device: torch.device | str,
         transport: str = "auto",
         extra_bytes: int = 0,
-        timeout: float = 300.0,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        global _made
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):
             raise ValueError(
                 f"group is {group!r}, but must be a process group that this rank is in: start with torchrun and call "
                 "torch.distributed.init_process_group first"
             )
-        self.group, self.max_rows, self.width, self.dtype = group, max_rows, width, dtype
-        self.device = torch.empty(0, device=device).device
+        self._max_rows, device = max_rows, torch.empty(0, device=device).device
         settings = Settings(max_rows, width, dtype, extra_bytes, timeout)
-        given = {**dataclasses.asdict(settings), "transport": transport, "device": self.device.type}
-        answers = gather(group, self.device, (given, uuid.uuid4().hex))
-        _validate([arguments for arguments, _ in answers])
-
-        self.transport, self.reason = "collective", "it was asked for"
-        self._transport: Transport = Collective(group, settings, self.device, key=answers[0][1])
-        if transport != "collective":
-            try:
-                self._transport = connect(group, settings, self.device)
-                self.transport, self.reason = "peer", "its kernels passed a trial on every rank"
-            except Unavailable as error:
-                if transport == "peer":
-                    raise RuntimeError(f"the peer transport cannot work: {error}") from None
-                self.reason = str(error)
-                if group.rank() == 0:
-                    _log.warning("anymoe: exchanging rows by the collective transport: %s", error)
-        _made += 1
-        self._name = f"exchange{_made}"  # the same from run to run, as the compiler's cache wants it
+        self._transport, self.reason = open_transport(group, settings, device, transport)
+        self.transport = self._transport.name
+        self._name = f"exchange{next(_numbers)}"  # the same from run to run, as the compiler's cache wants it
         TRANSPORTS[self._name] = self._transport
         with torch.inference_mode(False):
-            self._anchor = torch.empty(0, device=self.device, requires_grad=True)
+            self._anchor = torch.empty(0, device=device, requires_grad=True)
 
     def __call__(self, x: Tensor, splits: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
         """Sends the first `splits[0]` rows of x to rank 0, the next `splits[1]` to rank 1, and so on.
@@ -92,7 +70,7 @@ class AllToAllV:
             `out, out_splits, *extras`. `out` starts with the received rows, by source rank, and `out_splits` (int64)
             counts them. Under `peer` it has `max_rows` rows, of which the rest are unspecified.
         """
-        return self._move(x, splits, extras, self.max_rows if self.transport == "peer" else None, reverse=False)
+        return self._move(x, splits, extras, self._max_rows if self.transport == "peer" else None, reverse=False)
 
     def reverse(self, x: Tensor, splits: Tensor, *extras: Tensor, rows: int) -> tuple[Tensor, ...]:
         """The way back: `reverse(out, out_splits, rows=len(x))` returns every row to where it came from.
@@ -119,27 +97,3 @@ class AllToAllV:
         anchor = None if x.requires_grad else self._anchor
         out, *others, out_splits = operator([x, *extras], splits, anchor, self._name, rows, reverse, False)
         return out, out_splits, *others
-
-
-def _validate(given: list[dict[str, Any]]) -> None:
-    """Every rank judges every rank's arguments, so all raise or none does."""
-    for rank, arguments in enumerate(given):
-        for name, value in arguments.items():
-            if repr(value) != repr(first := given[0][name]) and value != first:
-                raise ValueError(f"{name} is {first!r} on rank 0 and {value!r} on rank {rank}, but must be the same")
-    mine = given[0]
-    wanted = {
-        "max_rows": (mine["max_rows"] is None or _whole(mine["max_rows"], 0), "None or an integer of at least 0"),
-        "width": (_whole(mine["width"], 1), "an integer of at least 1"),
-        "extra_bytes": (_whole(mine["extra_bytes"], 0), "an integer of at least 0"),
-        "dtype": (isinstance(mine["dtype"], torch.dtype), "a torch.dtype"),
-        "timeout": (isinstance(mine["timeout"], int | float) and 0.001 <= mine["timeout"] <= 1e6, "0.001 to 1e6 s"),
-        "transport": (mine["transport"] in ("auto", "peer", "collective"), "'auto', 'peer' or 'collective'"),
-    }
-    for name, (right, need) in wanted.items():
-        if not right:
-            raise ValueError(f"{name} is {mine[name]!r}, but must be {need}")
-
-
-def _whole(value: Any, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least

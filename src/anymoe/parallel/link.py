@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.parallel.exchange import AllToAllV
-from anymoe.parallel.headers import row_bytes
+from anymoe.parallel.headers import DEFAULT_TIMEOUT, Settings, row_bytes
+from anymoe.parallel.transports import open_transport
 
 DEFAULT_CAPACITY = 32_768
 _ROUTING_BYTES = 8 * 64  # an id and a weight for each of a token's choices
@@ -23,7 +23,7 @@ LINKS: weakref.WeakValueDictionary[str, "Link"] = weakref.WeakValueDictionary()
 
 
 class Link:
-    """One exchange, and so one buffer, for all layers. `width` and `dtype` are of the widest token."""
+    """One transport, and so one buffer, for all layers. `width` and `dtype` are of the widest token."""
 
     def __init__(
         self,
@@ -33,24 +33,16 @@ class Link:
         dtype: torch.dtype,
         transport: str,
         capacity: int | None,
+        timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         if capacity is None and transport == "auto":  # fixed buffers could overflow, and nobody has asked for them
             transport = "collective"
         if capacity is None and transport == "peer":
             capacity = DEFAULT_CAPACITY
-        self.exchange = AllToAllV(
-            group,
-            max_rows=capacity,
-            width=width,
-            dtype=dtype,
-            device=device,
-            transport=transport,
-            extra_bytes=_ROUTING_BYTES,
-        )
+        settings = Settings(capacity, width, dtype, _ROUTING_BYTES, timeout)
+        self.transport: Any = open_transport(group, settings, device, transport)[0]
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.capacity, self.peer = capacity, self.exchange.transport == "peer"
-        self.transport: Any = self.exchange._transport
-        self.row_bytes = width * dtype.itemsize + _ROUTING_BYTES
+        self.capacity, self.peer, self.row_bytes = capacity, self.transport.name == "peer", settings.row_bytes
         # As a number, it would give ranks different compiled graphs, with their sums in different orders.
         self.is_first = torch.full((), self.rank == 0, device=device)
         self.name = f"link{next(_numbers)}"
@@ -71,11 +63,11 @@ class Link:
         for tensor in tensors:
             results.append(tensor.new_empty(max(total, least), tensor.shape[1]))
             target = results[-1] if total >= least else results[-1][:total]
-            self.transport._all_to_all(target, tensor[:rows].contiguous(), received, sent, blocks=False)
+            self.transport.all_to_all(target, tensor[:rows].contiguous(), received, sent, blocks=False)
         return results
 
     def check(self) -> None:
-        self._explained(self.exchange.check)
+        self._explained(self.transport.check)
 
     def _explained(self, call: Callable[[], Any]) -> Any:
         try:

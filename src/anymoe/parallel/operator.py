@@ -1,28 +1,14 @@
 """An exchange as a custom operator, with its gradient: the same exchange the other way."""
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._library.effects import EffectType
 
-
-class Transport(Protocol):
-    def move(
-        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, zero: bool = True
-    ) -> list[Tensor]:
-        """The received tensors, `rows` long, and then their splits.
-
-        `max_rows` limits the rows received or, in `reverse`, the rows sent. A result is zero past the received rows
-        if `reverse` or `raw`, unless `zero` says that nobody reads there. With `raw` the first tensor may have any
-        width and dtype too, if the bytes fit.
-        """
-
-    def check(self) -> None: ...
-
+from anymoe.parallel.transports import Transport
 
 # Operators take no objects, so they are given a name to look up.
 TRANSPORTS: weakref.WeakValueDictionary[str, Transport] = weakref.WeakValueDictionary()

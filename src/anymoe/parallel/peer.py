@@ -14,6 +14,8 @@ from anymoe.parallel.headers import Settings, make_header, silence, verdict
 class Peer:
     """`buffer` is this rank's, its head zeroed, and `addresses` are all ranks'. `mappings` keeps those valid."""
 
+    name = "peer"
+
     def __init__(self, settings: Settings, rank: int, buffer: Tensor, addresses: list[int], mappings: object) -> None:
         assert settings.max_rows is not None
         self.settings, self.buffer, self.mappings, self.device = settings, buffer, mappings, buffer.device

@@ -14,6 +14,7 @@ from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, Stacks, find_stacks, run
 from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_tensor
 from anymoe.parallel.connect import gather
 from anymoe.parallel.dispatch import collect, dispatch
+from anymoe.parallel.headers import DEFAULT_TIMEOUT
 from anymoe.parallel.link import Link
 from anymoe.parallel.ordering import keep_order
 from anymoe.parallel.replicated import check_same_tokens, sum_gradient, sum_over_ranks
@@ -31,6 +32,7 @@ def shard_experts(
     transport: str = "auto",
     capacity: int | None = None,
     gradients: str = "mean",
+    timeout: float = DEFAULT_TIMEOUT,
     _read: Read | None = None,
 ) -> Model:
     """Leave each rank only its share of the routed experts in `module`, in place, and return it.
@@ -48,6 +50,7 @@ def shard_experts(
             takes 32,768.
         gradients: with tokens of their own, whether the experts get the "mean" of the ranks' gradients, as DDP and
             FSDP2 give other weights, or their "sum".
+        timeout: seconds to wait for another rank in an exchange.
 
     Raises:
         ValueError: on every rank, and the module is left unchanged.
@@ -58,6 +61,7 @@ def shard_experts(
         raise ValueError(f"mesh has {mesh.ndim} dimensions, but must have one: pass the experts' own, as mesh['ep']")
     group, device = mesh.get_group(), torch.empty(0, device=mesh.device_type).device
     found, options = find_stacks(module), {"split": split, "replicated": replicated, "gradients": gradients}
+    options |= {"transport": transport, "capacity": capacity}
     problem, cuts = None, {}
     try:
         _check_options(split, gradients, capacity)
@@ -73,7 +77,7 @@ def shard_experts(
     if mesh.size() > 1 or transport != "auto":  # a rank that is alone has nothing to exchange, unless it is told to
         dtypes = [torch.float32 if isinstance(down, Packed) else down.dtype for down in downs.values()]
         width, dtype = max(down.shape[1] for down in downs.values()), max(dtypes, key=lambda dtype: dtype.itemsize)
-        link = Link(group, device, width, dtype, transport, capacity)
+        link = Link(group, device, width, dtype, transport, capacity, timeout)
     shares = {name: _make_shares(*found[name], cuts[name], mesh, _read) for name in found}
 
     for name, (experts, _) in found.items():
