@@ -122,7 +122,11 @@ def test_stops_at_the_tokenizers_end_token_too(saved, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["w1 " * 22], "24 tokens, but must be under .* 24"), (["w1", "--device-map", "gpu"], "'gpu', but must be")],
+    [
+        (["w1 " * 22], "24 tokens, but must be under .* 24"),
+        (["w1", "--device-map", "gpu"], "'gpu', but must be"),
+        (["w1", "--adapters", __file__], "not a safetensors file"),
+    ],
 )
 def test_what_the_model_cannot_do_fails_before_it_loads(saved, monkeypatch, arguments, message):
     monkeypatch.setattr("anymoe.models.opening.load", None)

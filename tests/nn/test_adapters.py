@@ -5,6 +5,9 @@ import copy
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -145,6 +148,9 @@ def test_saved_adapters_load_into_a_fresh_model_and_into_existing_ones(base, tun
         ),
         (lambda t: t.update({"2.experts.adapter.scale": torch.ones(())}), "holds 2.experts.adapter.scale, but"),
         (lambda t: t.clear(), "is empty"),
+        (lambda t: t.update({"lm_head.weight": torch.ones(2)}), "holds lm_head.weight, but must be a file that save_"),
+        (lambda t: t["1.experts.adapter.down_a"].fill_(torch.nan), r"1.experts.adapter.down_a in .* holds NaN"),
+        (lambda t: t.update({key: value.int() for key, value in t.items()}), "is torch.int32"),
     ],
 )
 def test_a_file_that_does_not_fit_leaves_the_model_as_it_was(base, tuned, tmp_path, spoil, message):
@@ -158,12 +164,50 @@ def test_a_file_that_does_not_fit_leaves_the_model_as_it_was(base, tuned, tmp_pa
     assert all(parameter.requires_grad for parameter in base.parameters())
 
 
+def test_wrappers_for_training_do_not_change_the_file(tuned, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    save_adapters(tuned, tmp_path / "plain")
+    tuned[0] = checkpoint_wrapper(tuned[0])
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        save_adapters(torch.nn.parallel.DistributedDataParallel(copy.deepcopy(tuned)), tmp_path / "ddp")
+        mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, "cpu")
+        save_adapters(fully_shard(tuned, mesh=mesh), tmp_path / "fsdp")
+    finally:
+        torch.distributed.destroy_process_group()
+    assert len({(tmp_path / name).read_bytes() for name in ("plain", "ddp", "fsdp")}) == 1
+
+
+def test_a_file_for_some_layers_leaves_no_other_adapter_in_force(base, tuned, tmp_path):
+    partial = copy.deepcopy(base)
+    add_adapters(partial[0], 2)
+    save_adapters(partial, tmp_path / "a")
+    load_adapters(base, tmp_path / "a")
+    assert base.state_dict().keys() == partial.state_dict().keys()
+    with pytest.raises(ValueError, match=r"1.experts.adapter.\w+ in .* is missing"):
+        load_adapters(tuned, tmp_path / "a")
+
+
+def test_a_failed_save_keeps_the_older_file(tuned, tmp_path):
+    resource = pytest.importorskip("resource")
+    (tmp_path / "a").write_text("older")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # as a full disk does
+    try:
+        with pytest.raises(OSError, match="cannot write"):
+            save_adapters(tuned, tmp_path / "a")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["older"]
+
+
 def test_other_errors(base, tuned, tmp_path):
     save_adapters(tuned, tmp_path / "a")
     (tmp_path / "cut").write_bytes((tmp_path / "a").read_bytes()[:-9])
     for call, error, message in [
         (lambda: load_adapters(base, tmp_path / "cut"), OSError, "cut is damaged"),
         (lambda: load_adapters(base, tmp_path / "none"), FileNotFoundError, "none"),
+        (lambda: load_adapters(base, tmp_path), FileNotFoundError, "is not a file"),
         (lambda: save_adapters(tuned, tmp_path / "none" / "a"), OSError, "cannot write"),
         (lambda: save_adapters(base, tmp_path / "a"), ValueError, "has no adapters to save"),
         (lambda: add_adapters(tuned, 2), ValueError, "0.experts.adapter exists already"),

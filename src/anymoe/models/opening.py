@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from anymoe.models.loading import _read_config, load
-from anymoe.nn.adapters import load_adapters
+from anymoe.nn.adapters import load_adapters, open_adapters
 
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -42,6 +42,8 @@ class Source:
     def model(self, tokenizer: Any, mesh: DeviceMesh | None = None) -> Any:
         """With a mesh, this rank's share of the experts, for ranks that all hold the same tokens."""
         place: dict[str, Any] = {"device_map": self._place()} if mesh is None else {"mesh": mesh, "replicated": True}
+        if self.adapters:
+            open_adapters(self.adapters)
         with advice_on_memory():
             model: Any = load(self.name, quantize=self.quantize, trust_remote_code=self.trust_remote_code, **place)
         if self.adapters:

@@ -2,14 +2,17 @@
 
 import math
 import os
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from anymoe.nn._arguments import check_sizes
-from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, stacks_of
+from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, layout_of, stacks_of
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # how `torch.compile` and checkpointing hold a module
 
 
 class Adapter(nn.Module):
@@ -41,9 +44,26 @@ class Adapter(nn.Module):
         return f"rank={self.down_a.shape[1]}"
 
 
-def _key(name: str) -> str:
-    """Where the adapter of the experts with this name is. `torch.compile`'s wrapper is no part of a saved name."""
-    return ".".join([*(part for part in name.split(".") if part not in ("", "_orig_mod")), ADAPTER])
+def _key(module: nn.Module, name: str) -> str:
+    """Where the adapter of the experts with this name is. Wrappers that serve training are no part of a saved name."""
+    parts = []
+    for part in filter(None, name.split(".")):
+        if part not in _WRAPPED and not isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+            parts.append(part)
+        module = module.get_submodule(part)
+    return ".".join([*parts, ADAPTER])
+
+
+def _attach(module: nn.Module, adapter: nn.Module) -> None:
+    if not hasattr(module, ADAPTER):
+        module.add_module(ADAPTER, adapter)
+        module.register_forward_pre_hook(_check_in_use)
+
+
+def _check_in_use(module: nn.Module, _: Any) -> None:
+    """transformers' own implementations would run the experts as if they had no adapter."""
+    if hasattr(module, ADAPTER) and layout_of(module) is None:
+        raise ValueError(f"{type(module).__name__} has an adapter, which only anymoe runs; call anymoe.patch again")
 
 
 def _hosts(model: nn.Module) -> dict[str, tuple[nn.Module, torch.Size, torch.Size, torch.device]]:
@@ -57,7 +77,7 @@ def _hosts(model: nn.Module) -> dict[str, tuple[nn.Module, torch.Size, torch.Siz
             raise ValueError(
                 f"{name or 'the module'} is offloaded or on the meta device, but adapters need its weights"
             )
-        hosts[_key(name)] = module, gate_up.shape, down.shape, down.device
+        hosts[_key(model, name)] = module, gate_up.shape, down.shape, down.device
     return hosts
 
 
@@ -85,13 +105,13 @@ def add_adapters(
     if freeze:
         model.requires_grad_(False)
     for (module, *_), adapter in zip(hosts.values(), adapters, strict=True):
-        module.add_module(ADAPTER, adapter)
+        _attach(module, adapter)
 
 
 def save_adapters(model: nn.Module, file: str | os.PathLike[str]) -> None:
-    """Write the adapters, and nothing else of the model, as one safetensors file."""
+    """Write the adapters, and nothing else of the model, as one safetensors file. Under FSDP2 all ranks call it."""
     tensors = {
-        f"{name}.{part}": tensor.contiguous()
+        f"{name}.{part}": (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).contiguous()
         for name, (module, *_) in _hosts(model).items()
         if hasattr(module, ADAPTER)
         for part, tensor in module.get_submodule(ADAPTER).state_dict().items()
@@ -104,21 +124,41 @@ def save_adapters(model: nn.Module, file: str | os.PathLike[str]) -> None:
         raise OSError(f"cannot write {file}: {error}") from error
 
 
+def open_adapters(file: str | os.PathLike[str]) -> Any:
+    """Reads only the header, so a command can try the file before it loads a model."""
+    if not os.path.isfile(path := os.path.expanduser(file)):
+        raise FileNotFoundError(f"{file} is not a file, but must be one that save_adapters wrote")
+    try:
+        opened = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise OSError(f"{file} is damaged, or not a safetensors file: {error}") from error
+    if not (keys := opened.keys()):
+        raise ValueError(f"{file} is empty, but must be a file that save_adapters wrote")
+    for key in keys:
+        if key.split(".")[-2:-1] != [ADAPTER]:
+            raise ValueError(f"{file} holds {key}, but must be a file that save_adapters wrote")
+    return opened
+
+
 def load_adapters(model: nn.Module, file: str | os.PathLike[str], *, freeze: bool = True) -> None:
     """Read what `save_adapters` wrote, into the model's adapters or into new ones. After an error it is unchanged.
 
     `freeze` is as for `add_adapters`, and counts only where the model had no adapters.
     """
-    try:
-        saved = load_file(os.path.expanduser(file))
-    except SafetensorError as error:
-        raise OSError(f"{file} is damaged, or not a safetensors file: {error}") from error
+    with open_adapters(file) as opened:
+        saved = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+    for key, tensor in saved.items():
+        if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
+            fault = "holds NaN or infinity" if tensor.is_floating_point() else f"is {tensor.dtype}"
+            raise ValueError(f"{key} in {file} {fault}, but must hold finite floats")
     hosts, loaded = _hosts(model), []
+    if stray := [key for key in saved if key.rpartition(".")[0] not in hosts]:
+        raise ValueError(f"{file} holds {stray[0]}, but this model's adapters have names like {min(hosts)}.down_a")
     for name, (module, gate_up, down, device) in hosts.items():
-        state = {key.removeprefix(f"{name}."): saved.pop(key) for key in list(saved) if key.startswith(f"{name}.")}
-        if not state:  # only some layers were adapted
-            continue
+        state = {key.removeprefix(f"{name}."): saved[key] for key in saved if key.startswith(f"{name}.")}
         adapter = getattr(module, ADAPTER, None)
+        if not state and adapter is None:  # only some layers were adapted
+            continue
         if adapter is None:
             like = state.get("down_a", torch.empty(0))
             adapter = Adapter(gate_up, down, like.shape[1] if like.ndim == 3 else 1, 1.0, device, like.dtype)
@@ -128,12 +168,9 @@ def load_adapters(model: nn.Module, file: str | os.PathLike[str], *, freeze: boo
             if got != needed.get(part):
                 raise ValueError(f"{name}.{part} in {file} is {got}, but must be {needed.get(part, 'absent')}")
         loaded.append((module, adapter, state))
-    if saved or not loaded:
-        got = f"holds {next(iter(saved))}" if saved else "is empty"
-        raise ValueError(f"{file} {got}, but this model's adapters have names like {next(iter(hosts))}.down_a")
 
     if freeze and not any(hasattr(module, ADAPTER) for module, *_ in hosts.values()):
         model.requires_grad_(False)
     for module, adapter, state in loaded:
         adapter.load_state_dict(state)
-        module.add_module(ADAPTER, adapter)
+        _attach(module, adapter)

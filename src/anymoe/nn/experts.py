@@ -76,9 +76,8 @@ class Experts(nn.Module):
         tokens = flatten_tokens(x, self.hidden)
         ids, weights = flatten_choices("ids", ids, x, top_k), flatten_choices("weights", weights, x, top_k)
         y = run_experts(self, self._layout(), tokens, ids, weights)
-        return torch.ops.aten._unsafe_view(
-            y, x.shape
-        )  # as `matmul` ends: FSDP2 loses its hook on a view's in-place use
+        # As `matmul` ends: FSDP2 loses its hook on a view's in-place use.
+        return torch.ops.aten._unsafe_view(y, x.shape)
 
     def _layout(self) -> Layout:
         return Layout(
