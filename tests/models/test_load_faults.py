@@ -67,6 +67,7 @@ def test_an_unknown_scheme_is_refused_before_the_weights_are_read(tiny_config, t
         (FP8, {UP: torch.ones(48, 160)}, f"{UP} is F32 and must be F8_E4M3"),
         (FP8, invent("fp8", f"{EXPERTS}.4.up_proj.weight", (48, 160))[0], "experts.4.up_proj.weight, for which the 4"),
         (MODELOPT, {"model.layers.0.self_attn.q_proj.pre_quant_scale": torch.ones(160)}, "q_proj.pre_quant_scale"),
+        (COMPRESSED, {f"{UP}_g_idx": torch.arange(160) % 10}, "_g_idx"),  # columns that share a scale lie apart
         (MODELOPT, {f"{UP}_scale": bytes_of(0x7F, 48, 10)}, f"{UP} in "),
         (COMPRESSED, {f"{UP}_global_scale": torch.zeros(1)}, "global_scales holds NaN or infinity"),
     ],
@@ -93,6 +94,20 @@ def test_a_cut_or_missing_shard_is_named(sample, tiny, tmp_path, packed):
     shard.unlink()
     with pytest.raises(FileNotFoundError, match=shard.name):
         anymoe.load(folder)
+    (folder / "model.safetensors.index.json").write_text('{"metadata": {')
+    with pytest.raises(OSError, match="damaged or incomplete index"):
+        anymoe.load(folder)
+
+
+def test_modelopts_file_beside_unquantized_weights(tiny, tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path)
+    file = tmp_path / "hf_quant_config.json"
+    file.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
+    anymoe.load(tmp_path)
+    for text, error in (('{"quantization": {"quant_algo": "FP8"}}', ValueError), ('{"quantization": 4}', OSError)):
+        file.write_text(text)
+        with pytest.raises(error, match=file.name):
+            anymoe.load(tmp_path)
 
 
 @pytest.mark.parametrize("quantize", [None, "nvfp4"])
@@ -109,6 +124,7 @@ def test_packed_weights_that_no_config_declares(sample, quantize):
         ({"quantize": "int4"}, "quantize is 'int4', but must be one of nvfp4, mxfp4, fp8_block"),
         ({"quantize": "nvfp4"}, "already in block FP8"),
         ({"quantization_config": transformers.FineGrainedFP8Config()}, "quantization_config is given"),
+        ({"dtype": torch.float64}, "dtype is torch.float64"),
         ({"device_map": {"": "disk"}}, "cannot be offloaded"),
     ],
 )

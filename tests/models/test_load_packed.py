@@ -266,10 +266,40 @@ def test_a_packed_model_is_patched_copied_and_trained_but_not_saved(tmp_path):
     assert not list(tmp_path.glob("saved/*"))
 
 
-def test_arguments_reach_the_config_and_from_pretrained():
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])
+def test_adapters_of_transposed_families_merge_as_the_manual_says(tiny, tmp_path, family):
+    packed, plain = quantize(tiny(family, **WIDE), tmp_path, "mxfp4", r"experts\.\w+_proj$", flipped=True)
+    model, merged = load(packed), stock(plain)
+    anymoe.nn.add_adapters(model, 2, alpha=1)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("gate_up_b", "down_b")):
+            torch.nn.init.normal_(parameter)
+    anymoe.nn.save_adapters(model, tmp_path / "adapters")
+    saved, [experts] = load_file(tmp_path / "adapters"), find_stacks(model)
+    for part in ("gate_up", "down"):
+        a, b, scale = (saved[f"{experts}.adapter.{key}"] for key in (f"{part}_a", f"{part}_b", "scale"))
+        merged.get_parameter(f"{experts}.{part}_proj").data += (scale * b @ a).mT
+    assert_same_logits(model, merged)
+
+
+def test_adapters_are_never_dropped_in_silence(tiny, tmp_path):
+    model = anymoe.patch(tiny("mixtral"))
+    anymoe.nn.add_adapters(model, 2)
+    experts, arguments = model.get_submodule(EXPERTS), (torch.randn(1, 32), torch.tensor([[1]]), torch.ones(1, 1))
+    assert_close(torch.compile(experts, fullgraph=True, backend="eager")(*arguments), experts(*arguments))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="holds adapters"):
+        load(tmp_path)
+    model.set_experts_implementation("eager")
+    with pytest.raises(ValueError, match="has an adapter, which only anymoe runs"):
+        model(TOKENS)
+
+
+def test_arguments_reach_the_config_and_from_pretrained(capsys):
     model = anymoe.load(SAMPLES, subfolder="fp8-block", num_experts_per_tok=3, attn_implementation="eager")
     config = model.config
     assert (model.dtype, config.num_experts_per_tok, config._attn_implementation) == (torch.bfloat16, 3, "eager")
+    assert "Loading experts: 100%" in capsys.readouterr().err
 
 
 def test_transformers_can_still_expand_the_files(tiny, tmp_path):

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import json
 import os
 import re
 from collections.abc import Callable
@@ -21,8 +22,9 @@ from anymoe.models.patching import find_experts, patch
 from anymoe.models.quantizer import PackedConfig
 from anymoe.models.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
 from anymoe.models.stored import open_file
+from anymoe.nn.stacks import ADAPTER
 
-_QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|zero_point)$")
+_QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|zero_point|g_idx)$")
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 # These make transformers read or cut the experts itself.
 _RIVAL_ARGUMENTS = ("quantization_config", "distributed_config", "tp_plan", "tp_size", "device_mesh", "gguf_file")
@@ -122,6 +124,8 @@ def _from_pretrained(loader: Any, source: str, arguments: dict[str, Any]) -> tup
             for path in sorted(Path(config).parent.glob("*.safetensors")):
                 open_file(str(path))
         raise OSError(f"{source} has a damaged or incomplete safetensors file: {error}") from error
+    except json.JSONDecodeError as error:  # config.json has been read already
+        raise OSError(f"{source} has a damaged or incomplete index of its shards: {error}") from error
     except RuntimeError as error:
         if "conversion of the weights" not in str(error):  # transformers gives this fault no type of its own
             raise
@@ -156,13 +160,13 @@ def _saved_class(config: PreTrainedConfig) -> Any:
 
 def _read_scheme(source: str, config: PreTrainedConfig, quantize: str | None, arguments: dict[str, Any]) -> str | None:
     """How the files are packed. None also where the caller has asked transformers to expand them."""
-    saved = declared(config)
+    saved, named = declared(config), source
     if not saved and (path := _find_file(source, "hf_quant_config.json", arguments)):
-        saved = read_modelopt_file(path)
+        saved, named = read_modelopt_file(path), f"by its hf_quant_config.json, {source}"
     expands = getattr(arguments.get("quantization_config"), "dequantize", False)
     if not saved or (expands and saved.get("quant_method") in ("fp8", "mxfp4")):
         return None
-    scheme = find_scheme(source, saved)
+    scheme = find_scheme(named, saved)
     if quantize not in (None, SCHEMES[scheme].format):
         raise ValueError(f"quantize is {quantize!r}, but must be left out, since {source} is already in {scheme}")
     return scheme
@@ -171,6 +175,9 @@ def _read_scheme(source: str, config: PreTrainedConfig, quantize: str | None, ar
 def _check_complete(source: str, report: dict[str, Any]) -> None:
     """transformers fills what it does not find with random numbers, and drops scales that it does not expect."""
     faults = {
+        "holds adapters, which must be in a file of their own, as anymoe.nn.save_adapters writes it": [
+            key for key in report["unexpected_keys"] if key.endswith(f".{ADAPTER}.down_a")
+        ],
         "has quantized weights that its config does not declare": [
             key for key in report["unexpected_keys"] if _QUANTIZER_KEY.search(key)
         ],

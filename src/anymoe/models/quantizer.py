@@ -68,11 +68,14 @@ class Quantizer(HfQuantizer):
     plan: Plan | None = None
 
     def is_serializable(self) -> bool:
-        logging.get_logger("transformers").warning("anymoe cannot save packed weights: keep the checkpoint you loaded")
+        advice = "keep the checkpoint you loaded, and save adapters with anymoe.nn.save_adapters"
+        logging.get_logger("transformers").warning(f"anymoe cannot save packed weights: {advice}")
         return False
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Where the config names none, transformers takes that of the first tensor, which may be a code's."""
+        if dtype == torch.float64:
+            raise ValueError(f"dtype is {dtype}, but anymoe needs bf16, fp16 or fp32")
         return dtype if dtype in FLOATS else torch.bfloat16
 
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:

@@ -35,12 +35,14 @@ def declared(config: PreTrainedConfig) -> dict[str, Any] | None:
     return next((dict(saved) for part in parts if (saved := getattr(part, "quantization_config", None))), None)
 
 
-def read_modelopt_file(path: str) -> dict[str, Any]:
-    """hf_quant_config.json, in the form that config.json has."""
+def read_modelopt_file(path: str) -> dict[str, Any] | None:
+    """hf_quant_config.json, in the form that config.json has. None if it says that the weights are not quantized."""
     try:
-        return {"quant_method": "modelopt", **json.loads(Path(path).read_text("utf-8-sig"))}
-    except (ValueError, TypeError) as error:
-        raise OSError(f"{path} is not a JSON object: {error}") from error
+        saved = json.loads(Path(path).read_text("utf-8-sig"))
+        fields = {"quant_method": "modelopt", **saved.get("quantization", saved)}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise OSError(f"{path} is not modelopt's JSON object: {error}") from error
+    return fields if fields.get("quant_algo", True) else None
 
 
 def find_scheme(source: str, saved: dict[str, Any]) -> str:
