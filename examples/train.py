@@ -9,6 +9,8 @@ Python's documentation as it ships for `help()` (copyright Python Software Found
 
 import math
 import os
+import re
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Annotated
@@ -18,7 +20,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 import typer
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -30,7 +32,7 @@ from anymoe.parallel import shard_experts
 HEADS, EXPERTS = 4, 16
 
 
-def rotate(x):
+def rotate(x: Tensor) -> Tensor:
     """Rotary positions for [..., tokens, width]."""
     tokens, half = x.shape[-2], x.shape[-1] // 2
     angles = torch.arange(tokens, device=x.device)[:, None] * 1e4 ** -(torch.arange(half, device=x.device) / half)
@@ -42,7 +44,7 @@ def rotate(x):
 class LatentAttention(nn.Module):
     """Keys and values come from one narrow vector a token, and all heads share the part of the key that rotates."""
 
-    def __init__(self, width):
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.head, self.rotary, self.latent = width // HEADS, width // HEADS // 2, width // 2
         self.query = nn.Linear(width, HEADS * (self.head + self.rotary), bias=False)
@@ -51,7 +53,7 @@ class LatentAttention(nn.Module):
         self.expand = nn.Linear(self.latent, HEADS * 2 * self.head, bias=False)
         self.out = nn.Linear(width, width, bias=False)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         latent, shared = self.compress(x).split([self.latent, self.rotary], -1)
         q, kv = (t.unflatten(2, (HEADS, -1)).transpose(1, 2) for t in (self.query(x), self.expand(self.norm(latent))))
         k, v = kv.chunk(2, -1)
@@ -61,7 +63,7 @@ class LatentAttention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width, precision):
+    def __init__(self, width: int, precision: str | None) -> None:
         super().__init__()
         self.first_norm, self.attention, self.second_norm = RMSNorm(width), LatentAttention(width), RMSNorm(width)
         routing = {"score": "sigmoid", "renormalize": True, "groups": 4, "top_groups": 2, "scale": 2.5}
@@ -76,19 +78,19 @@ class Block(nn.Module):
             **routing,
         )
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         normed, x = self.second_norm(self.attention(self.first_norm(x)), x)
         return x + self.moe(normed)
 
 
 class Model(nn.Module):
-    def __init__(self, width, layers, precision, recompute):
+    def __init__(self, width: int, layers: int, precision: str | None, recompute: bool) -> None:
         super().__init__()
         self.embedding, self.recompute = nn.Embedding(256, width), recompute
         self.blocks = nn.ModuleList(Block(width, precision) for _ in range(layers))
         self.head = nn.Sequential(RMSNorm(width), nn.Linear(width, 256, bias=False))
 
-    def forward(self, text):
+    def forward(self, text: Tensor) -> Tensor:
         """The mean cross-entropy of each next byte of [sequences, bytes]."""
         x = self.embedding(text[:, :-1])
         for block in self.blocks:
@@ -96,7 +98,7 @@ class Model(nn.Module):
         return F.cross_entropy(self.head(x).float().flatten(0, 1), text[:, 1:].flatten())
 
 
-def read_windows(path, context):
+def read_windows(path: Path | None, context: int) -> Tensor:
     """Every run of `context + 1` bytes. A byte-order mark and the kind of line end make no difference."""
     try:
         text = path.read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())
@@ -107,7 +109,7 @@ def read_windows(path, context):
     return torch.frombuffer(data, dtype=torch.uint8).unfold(0, context + 1, 1)
 
 
-def distribute(model, device, expert_ranks):
+def distribute(model: Model, device: torch.device, expert_ranks: int) -> None:
     """Experts are dealt out along "ep". FSDP2 shards them further along "dp", and everything else along "ep"."""
     shape = (dist.get_world_size() // expert_ranks, expert_ranks)
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "ep"))
@@ -121,12 +123,21 @@ def distribute(model, device, expert_ranks):
     fully_shard(model, mesh=mesh, mp_policy=policy)
 
 
-def resume(folder, model, optimizer):
+def resume(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> int:
     """The step of the latest checkpoint, which is loaded. One that was cut short has no `.metadata`."""
-    done = max((int(path.parent.name[5:]) for path in folder.glob("step-[0-9]*[0-9]/.metadata")), default=0)
-    if done:
-        weights, moments = get_state_dict(model, optimizer)
-        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=folder / f"step-{done:06}")
+    try:  # find out now, and not at the first save
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise typer.BadParameter(f"{folder} must be a folder that can be written to: {error.strerror}") from None
+    names = (re.fullmatch(r"step-(\d{6,})", path.parent.name) for path in folder.glob("*/.metadata"))
+    if done := max((int(name[1]) for name in names if name), default=0):
+        latest, (weights, moments) = folder / f"step-{done:06}", get_state_dict(model, optimizer)
+        entries = dcp.FileSystemReader(latest).read_metadata().state_dict_metadata
+        saved = {key.removeprefix("model."): entry.size for key, entry in entries.items() if key.startswith("model.")}
+        if saved != {key: weight.shape for key, weight in weights.items()}:  # `load` would drop layers in silence
+            raise typer.BadParameter(f"{latest} holds a model of another --width or number of --layers")
+        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=latest)
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     return done
 
@@ -143,10 +154,11 @@ def train(
     expert_ranks: Annotated[int | None, typer.Option(min=1, help="By default, as many as divide the experts.")] = None,
     fp8: bool = False,
     recompute: Annotated[bool, typer.Option(help="Activation checkpointing.")] = False,
-):
+) -> dict[int, float]:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     expert_ranks = expert_ranks or math.gcd(ranks, EXPERTS)
-    needs = {"--batch": (batch, ranks), "--width": (width, 16), "the number of ranks": (ranks, expert_ranks)}
+    needs = {"--batch": (batch, ranks), "--width": (width, 16)}
+    needs |= {"the number of ranks": (ranks, expert_ranks), "the number of experts": (EXPERTS, expert_ranks)}
     for name, (value, factor) in needs.items():
         if value % factor:
             raise typer.BadParameter(f"{name} is {value}, but must be a multiple of {factor}")

@@ -1,7 +1,6 @@
 """AllToAllV on real processes. Every rank makes every rank's input from a seed, and so knows what must arrive."""
 
 import gc
-import os
 import time
 
 import pytest
@@ -12,13 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import ranks
 from anymoe.parallel import AllToAllV
 from reference import poisoned
-
-
-@pytest.fixture(params=["collective", pytest.param("peer", marks=pytest.mark.kernels)])
-def transport(request):
-    if request.param == "collective" and os.environ.get("TRITON_INTERPRET") == "1":
-        pytest.skip("it runs no kernel")
-    return request.param
 
 
 def arriving(inputs, matrix, rank):

@@ -14,13 +14,6 @@ import ranks
 from anymoe.parallel import AllToAllV, connect
 
 
-@pytest.fixture(params=["collective", pytest.param("peer", marks=pytest.mark.kernels)])
-def transport(request):
-    if request.param == "collective" and os.environ.get("TRITON_INTERPRET") == "1":
-        pytest.skip("it runs no kernel")
-    return request.param
-
-
 def make(device, transport, **changes):
     arguments = {"max_rows": 24, "width": 8, "dtype": torch.float32, "device": device, "transport": transport}
     return AllToAllV(**arguments | changes)

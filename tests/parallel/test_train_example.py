@@ -1,6 +1,7 @@
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ def test_a_run_resumes_on_any_number_of_ranks_and_goes_on_as_if_unbroken(tmp_pat
 
     ranks.run(2, train, text=windows, steps=7, checkpoints=folder, recompute=True)
     (folder / "step-000009").mkdir()  # a save that was cut short
+    shutil.copytree(folder / "step-000007", folder / "step-000007-copy2")
     resumed = ranks.run(4, train, text=windows, steps=10, checkpoints=folder, expert_ranks=2)[0]
     assert list(resumed) == [8, 10]
     assert resumed[10] == pytest.approx(unbroken[10], abs=1e-4)
@@ -43,16 +45,20 @@ def test_a_run_resumes_on_any_number_of_ranks_and_goes_on_as_if_unbroken(tmp_pat
 
 
 def refuse(folder):
+    train(text=folder / "good", layers=2, steps=1, checkpoints=folder / "deeper")
     for name, options, message in [
         ("short", {}, "has 3 bytes"),
         ("binary", {}, "must be UTF-8"),
         ("short", {"batch": 3}, "--batch is 3, but must be a multiple of 2"),
+        ("good", {"checkpoints": folder / "deeper"}, "another --width or number of --layers"),
+        ("good", {"checkpoints": folder / "short" / "runs"}, "must be a folder that can be written to"),
     ]:
         with pytest.raises(typer.BadParameter, match=message):
             train(text=folder / name, **options)
 
 
 def test_bad_input_is_refused(tmp_path):
+    (tmp_path / "good").write_text(TEXT, encoding="utf-8")
     (tmp_path / "short").write_text("fox")
     (tmp_path / "binary").write_bytes(bytes(range(256)))
     ranks.run(2, refuse, tmp_path)
