@@ -9,6 +9,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from typer.testing import CliRunner
 
 import anymoe
 from anymoe.cli import app
+from anymoe.models.decoding import Decoder
 from anymoe.models.opening import Source
 
 openai = pytest.importorskip("openai")
@@ -210,6 +212,22 @@ def test_a_client_that_hangs_up_does_not_hold_up_the_next(client, folder, ask, e
     with pytest.raises(openai.APITimeoutError):
         ask(max_tokens=None, timeout=0.3)
     assert ask(timeout=20)[0] == expected()
+
+
+@pytest.mark.skipif(serving.SPAWNS, reason="the model is in another process")
+@pytest.mark.parametrize(
+    ("fault", "stream", "cause"),
+    [
+        (torch.OutOfMemoryError(), False, "too little memory"),
+        (torch.OutOfMemoryError(), True, "too little memory"),
+        (RuntimeError('a "fault"\n\nof two lines'), True, 'a "fault"\n\nof two lines'),
+    ],
+    ids=["memory", "memory, streamed", "other"],
+)
+def test_a_failed_answer_names_its_cause_and_the_next_is_served(ask, expected, fault, stream, cause):
+    with mock.patch.object(Decoder, "generate", side_effect=fault), pytest.raises(openai.APIError, match=cause):
+        ask(stream=stream, stop="never")
+    assert ask()[0] == expected()
 
 
 def test_the_command_fails_quickly_and_clearly(folder, tmp_path, monkeypatch):

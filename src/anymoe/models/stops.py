@@ -2,7 +2,10 @@
 
 import json
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
+
+_ERROR = 'data: {"error": '
 
 
 def find_stop(text: str, stops: list[str]) -> int | None:
@@ -21,8 +24,9 @@ async def finish_stream(chunks: AsyncIterator[str], stops: list[str]) -> AsyncIt
     """Each chunk holds whole events. Text that may yet prove to be the start of a stop string is held back."""
     held, stopped, doubtful = "", False, max(map(len, stops), default=1) - 1
     async for chunk in chunks:
-        for line in filter(None, chunk.split("\n\n")):
-            if stops and not line.startswith('data: {"error"'):
+        events, _, error = chunk.partition(_ERROR)
+        for line in filter(None, events.split("\n\n")):
+            if stops:
                 event = json.loads(line.removeprefix("data: "))
                 for choice in event["choices"]:
                     text = "" if stopped else held + choice["delta"].get("content", "")
@@ -35,4 +39,14 @@ async def finish_stream(chunks: AsyncIterator[str], stops: list[str]) -> AsyncIt
                         choice["finish_reason"] = "stop"
                 line = f"data: {json.dumps(event)}"
             yield f"{line}\n\n"
+        if error:
+            yield _error_event(error.rstrip().removesuffix("}"))
     yield "data: [DONE]\n\n"
+
+
+def _error_event(quoted: str) -> str:
+    """transformers sends a bare string, which clients do not show, and which 5.17 does not escape."""
+    message = quoted.strip('"')
+    with suppress(ValueError):
+        message = json.loads(quoted)
+    return f"data: {json.dumps({'error': {'message': message, 'type': 'server_error'}})}\n\n"
