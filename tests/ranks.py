@@ -46,7 +46,7 @@ def preload(*modules):
         _preloaded.extend(modules)
 
 
-preload("torch._dynamo", "torch.distributed.tensor", "anymoe.nn", *["anymoe.kernels"] * _INTERPRETED)
+preload("torch._dynamo", "torch.distributed.tensor", "anymoe.parallel", *["anymoe.kernels"] * _INTERPRETED)
 
 
 def run(world, function, *arguments, timeout=120, fresh=False, dies=(), backend="gloo", **keywords):

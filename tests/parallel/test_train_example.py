@@ -1,13 +1,14 @@
-import os
+import contextlib
+import io
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import typer
 
 import ranks
@@ -19,6 +20,15 @@ TEXT = "Æsop's fox saw the grapes,\nand found them sour.\n" * 8
 
 def train(**options):
     return runpy.run_path(str(SCRIPT))["train"](**SMALL | options)
+
+
+def alone(arguments):
+    """What `python examples/train.py` prints. A forked process is seconds quicker to start than a new one."""
+    dist.destroy_process_group()
+    sys.argv[1:] = arguments
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+    return output.getvalue()
 
 
 def test_a_run_resumes_on_any_number_of_ranks_and_goes_on_as_if_unbroken(tmp_path):
@@ -36,11 +46,9 @@ def test_a_run_resumes_on_any_number_of_ranks_and_goes_on_as_if_unbroken(tmp_pat
     assert resumed[10] == pytest.approx(unbroken[10], abs=1e-4)
 
     options = SMALL | {"text": windows, "steps": 12, "checkpoints": folder}
-    command = [sys.executable, SCRIPT, *(f"--{name}={value}" for name, value in options.items())]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-    alone = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
-    losses = dict(re.findall(r"step (\d+): loss ([\d.]+)", alone.stdout))
-    assert (alone.returncode, list(losses)) == (0, ["11", "12"]), alone.stderr
+    (output,) = ranks.run(1, alone, [f"--{name}={value}" for name, value in options.items()], fresh=True, timeout=300)
+    losses = dict(re.findall(r"step (\d+): loss ([\d.]+)", output))
+    assert list(losses) == ["11", "12"], output
     assert float(losses["12"]) == pytest.approx(unbroken[12], abs=0.05 if torch.cuda.is_available() else 2e-4)
 
 
