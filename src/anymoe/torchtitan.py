@@ -20,6 +20,7 @@ from anymoe.ops.experts import experts as run_experts
 from anymoe.ops.norm import rms_norm as run_norm
 from anymoe.ops.projections import sort
 from anymoe.parallel.dispatch import collect, dispatch
+from anymoe.parallel.headers import DEFAULT_TIMEOUT
 from anymoe.parallel.link import Link
 
 if torchtitan.__version__ != "0.4.0":  # its hooks change from one release to the next
@@ -66,10 +67,11 @@ class _Dispatcher(BaseEPTokenDispatcher):
     class Config(BaseEPTokenDispatcher.Config):
         transport: str = "auto"
         capacity: int | None = None
+        timeout: float = DEFAULT_TIMEOUT
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.options = config.transport, config.capacity
+        self.options = config.transport, config.capacity, config.timeout
         self.link: Link | None = None
 
     def connect(self, x: Tensor) -> Link | None:
@@ -147,13 +149,21 @@ class _RMSNorm(RMSNorm):
 
 
 @override(target=AllToAllTokenDispatcher.Config, exact=True, description="anymoe's token dispatcher")
-def dispatcher(config: Any, transport: str = "auto", capacity: int | None = None) -> Any:
-    """For any kind of experts. `transport` and `capacity` are those of `shard_experts`."""
-    return derive(config, _Dispatcher.Config, transport=transport, capacity=capacity)
+def dispatcher(
+    config: Any, transport: str = "auto", capacity: int | None = None, timeout: float = DEFAULT_TIMEOUT
+) -> Any:
+    """For any kind of experts. The options are those of `shard_experts`."""
+    return derive(config, _Dispatcher.Config, transport=transport, capacity=capacity, timeout=timeout)
 
 
 @override(target=RoutedExperts.Config, exact=True, description="anymoe's experts and token dispatcher")
-def experts(config: Any, precision: str | None = None, transport: str = "auto", capacity: int | None = None) -> Any:
+def experts(
+    config: Any,
+    precision: str | None = None,
+    transport: str = "auto",
+    capacity: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Any:
     """For plain SwiGLU experts. It brings the dispatcher with it."""
     wants_fp8(precision)
     needs = {"w13": GroupedLinear.Config, "w2": GroupedLinear.Config, "activation_fn": SwiGLU.Config}
@@ -163,7 +173,7 @@ def experts(config: Any, precision: str | None = None, transport: str = "auto", 
                 f"the experts' {name} is a {found.__qualname__}, but anymoe.torchtitan.experts needs a "
                 f"{kind.__qualname__}: anymoe.torchtitan.dispatcher takes any"
             )
-    token_dispatcher = dispatcher(config.token_dispatcher, transport, capacity)
+    token_dispatcher = dispatcher(config.token_dispatcher, transport, capacity, timeout)
     return derive(config, _Experts.Config, precision=precision, token_dispatcher=token_dispatcher)
 
 
