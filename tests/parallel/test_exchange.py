@@ -96,8 +96,7 @@ def tagged(device, transport, steps):
 
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_200_skewed_exchanges_with_a_slow_rank_deliver_each_row_once(device, transport, world):
-    interpreted = transport == "peer" and device.type == "cpu"  # where each exchange takes tens of milliseconds
-    ranks.run(world, tagged, device, transport, 10 if interpreted and world > 2 else 200, timeout=400)
+    ranks.run(world, tagged, device, transport, 200, timeout=400)
 
 
 def any_bytes(device, transport):
