@@ -14,7 +14,9 @@ import torch
 
 from anymoe import check
 from anymoe.cli.check import launch_operators
+from anymoe.formats import pack
 from anymoe.formats.codes import FORMATS
+from anymoe.ops.linear import packed_linear
 from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS
 
@@ -24,7 +26,11 @@ def launch_packed(device):
     """Packed experts take taller tiles as their rows grow. The table's entries reach only the shortest."""
     for format in FORMATS:
         for tokens in (128, 256, 1024):
-            OPERATORS[f"experts_{format}"].build(PRESETS["qwen3-30b"], tokens, torch.bfloat16, device)()
+            call = OPERATORS[f"experts_{format}"].build(PRESETS["qwen3-30b"], tokens, torch.bfloat16, device)
+            call()
+        x, dense = call.args[0], pack(torch.empty(1, 4096, 2048, dtype=torch.bfloat16, device=device), format)
+        packed_linear(x[:1], dense)
+        packed_linear(x[:128], dense)
 
 
 SIZES = [
@@ -35,7 +41,7 @@ SIZES = [
 RUNS = {
     f"{model}, {tokens:,} tokens, {dtype}": partial(launch_operators, PRESETS[model], tokens, dtype)
     for model, tokens, dtype in SIZES
-} | {"qwen3-30b, packed, 128 to 1,024 tokens": launch_packed}
+} | {"qwen3-30b, packed experts and linear layers, 1 to 1,024 tokens": launch_packed}
 
 
 def main():
