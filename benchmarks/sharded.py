@@ -3,7 +3,8 @@
     python benchmarks/sharded.py --out benchmarks/data/sharded.json
 
 By default a rank that is alone exchanges nothing. With a transport named, it does all that it would do among others,
-and sends every token to itself.
+and sends every token to itself. An eager step may wait for the host, so those that a CUDA graph can hold are also
+timed in one.
 """
 
 import json
@@ -17,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import anymoe
-from anymoe.bench.measure import describe, median_ms
+from anymoe.bench.measure import describe, graphed, median_ms
 from anymoe.ops.table import OPERATORS
 from anymoe.parallel import shard_experts
 from anymoe.shapes import PRESETS
@@ -61,11 +62,14 @@ def main(out: Path = Path("sharded.json"), model: str = "qwen3-30b", tokens: int
         if not all(map(torch.equal, got, expected)):
             raise SystemExit(f"{name} differs from the unsharded layer")
     del expected
+    if device.type == "cuda":
+        steps |= {f"{name}, graph": graphed(steps[name]) for name in ("unsharded", "auto", "peer")}
 
     times = zip(*([median_ms(step, device, 400) for step in steps.values()] for _ in range(rounds)), strict=True)
     step_ms = {name: round(statistics.median(each), 4) for name, each in zip(steps, times, strict=True)}
     for name, ms in step_ms.items():
-        print(f"{name}: {ms:.2f} ms, {ms / step_ms['unsharded'] - 1:+.1%}")
+        base = step_ms["unsharded, graph" if name.endswith("graph") else "unsharded"]
+        print(f"{name}: {ms:.2f} ms, {ms / base - 1:+.1%}")
     report = {**describe(device), "model": model, "tokens": tokens, "step_ms": step_ms}
     out.write_text(json.dumps(report, indent=1) + "\n")
     dist.destroy_process_group()
