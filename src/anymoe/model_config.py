@@ -1,5 +1,6 @@
 """Reads a model's `Shape` from its config.json, as plain JSON: that is quick, and needs no code for the model."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
@@ -59,7 +60,7 @@ def _read(config: dict[str, Any]) -> Shape:
         raise ValueError(f"it chooses {sizes['top_k']} of {sizes['experts']} experts")
     family = config.get("model_type")
     if family in _LIKE:
-        return Shape(**vars(PRESETS[_LIKE[family]]) | sizes)
+        return dataclasses.replace(PRESETS[_LIKE[family]], **sizes)
     function = next((config[key] for key in _ACTIVATION_KEYS if config.get(key)), "silu")
     activation = Activation(
         _FUNCTIONS.get(function, function), family not in _UNGATED, config.get("swiglu_limit") or None

@@ -10,6 +10,7 @@ def problems():
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
+    from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime.jit import mangle_type
 
     from anymoe.check.overflow import analyse
@@ -25,7 +26,9 @@ def problems():
         types = {
             name: mangle_type(torch.empty(0, dtype=x.dtype) if torch.is_tensor(x) else x) for name, x in named.items()
         }
-        source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)
+        source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
+            kernel, types | dict.fromkeys(constants, "constexpr"), constants
+        )
         context = ir.context()
         ir.load_dialects(context)
         backend.load_dialects(context)

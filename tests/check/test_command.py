@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from anymoe import check
 from anymoe.cli import app
+from anymoe.kernels import hopper
 
 HERE = Path(__file__).parent
 
@@ -28,7 +29,8 @@ def test_our_kernels_compile_and_fit_and_cannot_overflow(targets):
     assert {kernel["overflow"] for kernel in report["kernels"] if not kernel["not_applicable"]} == {"safe"}
     for target in targets:
         names = {kernel["name"] for kernel in report["kernels"] if kernel["target"] == target}
-        assert {"route_kernel", "ragged_rows_kernel", "ragged_reduction_kernel", "few_rows_kernel"} <= names
+        assert {"ragged_rows_kernel", "ragged_reduction_kernel", "few_rows_kernel", "route_kernel"} <= names
+        assert ("hopper_gemm_kernel" in names) == (target == "sm_90" and hopper.ENABLED)
 
 
 def test_a_clean_function():

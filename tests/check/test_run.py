@@ -177,7 +177,9 @@ def test_a_callable_is_checked_without_touching_the_caller(tmp_path, monkeypatch
         (SUBJECTS, {}, "subjects.py:FUNCTION"),
         (launch, {"targets": "sm_1"}, "sm_120 .rtx5090"),
         (launch, {"targets": []}, "targets is empty"),
+        (launch, {"targets": 90}, "unknown target '90'"),
         (launch, {"timeout": 0}, "timeout is 0"),
+        (launch, {"timeout": None}, "timeout is None"),
     ],
 )
 def test_bad_arguments(function, options, words):

@@ -9,6 +9,7 @@ from functools import partial
 
 from anymoe.check import limits
 from anymoe.check.forks import Outcome, run_forked
+from anymoe.check.limits import Fault
 from anymoe.check.overflow import Place, Problem, analyse
 from anymoe.check.recording import Launch, Recording, Variant, refusals
 from anymoe.check.report import Finding, Kernel
@@ -25,6 +26,8 @@ class _Result:
 
 
 class Judge:
+    """`progress` is told the share of the compilations that are done."""
+
     def __init__(self, recording: Recording, progress: Callable[[float], None]) -> None:
         self.recording, self.target, self.progress = recording, recording.target, progress
         self.results: dict[Variant, _Result] = {}
@@ -70,7 +73,7 @@ class Judge:
         figures = built.shared_memory, built.tensor_memory, built.registers
         return Kernel(variant.name, self.target.name, variant.config, *figures, verdict)
 
-    def _add(self, variant: Variant, fault: limits.Fault, place: Place | None = None) -> None:
+    def _add(self, variant: Variant, fault: Fault, place: Place | None = None) -> None:
         """Keeps one finding of a kind for each line of a kernel: the one with the greatest value."""
         severity, kind, message, value, limit = fault
         file, line = place or variant.place
@@ -100,12 +103,12 @@ class Judge:
             config = f" ({launch.variant.config})" if len(call) > 1 else ""
             if built is None:
                 message = f"The compiler did not finish within {self.recording.timeout:g} s{config}."
-                self._add(launch.variant, ("unchecked", "timeout", message, None, None))
+                self._add(launch.variant, Fault("unchecked", "timeout", message))
             elif isinstance(built, Failure):
                 skipped = built.skippable and not hopeless
                 lead = "The autotuner will skip a config that does not compile" if skipped else "Does not compile"
                 severity = "warning" if skipped else "error"
-                self._add(launch.variant, (severity, "compile", f"{lead}: {built.cause}", None, None))
+                self._add(launch.variant, Fault(severity, "compile", f"{lead}: {built.cause}"))
             for fault in limits.arguments(launch):
                 self._add(launch.variant, fault)
         if excesses:
@@ -115,7 +118,7 @@ class Judge:
             if len(call) > 1:
                 message = f"{len(excesses)} of {len(call)} configs do not fit. The smallest of them n{message[1:]}"
             message += self._fewer_stages(nearest.variant)
-            self._add(nearest.variant, ("error" if hopeless else "warning", kind, message, needed, available))
+            self._add(nearest.variant, Fault("error" if hopeless else "warning", kind, message, needed, available))
         for launch, built in (fitting or compiled).items():  # a config that does not fit is never chosen
             self._judge_launch(launch, built, len(call) > 1)
 
@@ -127,10 +130,10 @@ class Judge:
             self._add(variant, fault)
         if built.spilled:
             message = f"{'A config spills' if tuned else 'Spills'} registers: {built.spilled:,} B a thread"
-            self._add(variant, ("warning", "spill", f"{message} ({variant.config}).", built.spilled, None))
+            self._add(variant, Fault("warning", "spill", f"{message} ({variant.config}).", built.spilled))
         for problem in self.results[variant].problems[launch]:
             severity, kind = ("warning", "unknown") if problem.value is None else ("error", "overflow")
-            self._add(variant, (severity, kind, problem.message, problem.value, None), problem.place)
+            self._add(variant, Fault(severity, kind, problem.message, problem.value), problem.place)
 
     def _fewer_stages(self, variant: Variant) -> str:
         """Finds the most pipeline stages that fit, by compiling."""

@@ -67,12 +67,9 @@ def run_with_progress(
         raise RuntimeError(
             "the file under check starts a check as it loads; put that under `if __name__ == '__main__'`"
         )
-    given = TARGETS if targets is None else [targets] if isinstance(targets, str) else targets
-    names = list(dict.fromkeys(find_target(name).name for name in given))
-    if not names:
-        raise ValueError("targets is empty, but must name at least one target, or be None for all")
-    if not 0 < timeout <= 1e6:
-        raise ValueError(f"timeout is {timeout}, but must be a positive number of seconds, at most 1e6")
+    names = _architectures(TARGETS if targets is None else targets)
+    if not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
+        raise ValueError(f"timeout is {timeout!r}, but must be a positive number of seconds, at most 1e6")
     subject = find_subject(function)
     if find_spec("triton") is None:
         raise ValueError("the checker needs Triton: pip install triton")
@@ -95,6 +92,13 @@ def run_with_progress(
     if strict:
         report.findings = [replace(x, severity="error") if x.severity == "warning" else x for x in report.findings]
     return report
+
+
+def _architectures(targets: str | Iterable[str]) -> list[str]:
+    given = list(targets) if isinstance(targets, Iterable) and not isinstance(targets, str) else [targets]
+    if not given:
+        raise ValueError("targets is empty, but must name at least one target, or be None for all")
+    return list(dict.fromkeys(find_target(str(name)).name for name in given))
 
 
 def _converse(subject: Subject, targets: list[str], timeout: float, log: Path) -> Iterator[tuple[Any, ...]]:

@@ -13,6 +13,7 @@ _USE = re.compile(_NAME + r"(?:#\d+)?")
 _SYMBOL = re.compile(r'@("(?:[^"\\]|\\.)*"|[\w.$]+)')
 _OPERATION = re.compile(r'(?:(%[^=]*) = )?"?([\w.]+)"?(.*)')
 _PARAMETER = re.compile(rf"({_NAME}): (\S+)")
+_PARTITION = re.compile(r"default \{|partition\d+\(")
 _LOCATION = re.compile(r"loc\((#loc\d*)\)$")
 
 
@@ -70,9 +71,11 @@ class Operation:
         """The types after the arrow, or else those after the last colon."""
         text = self.text.rpartition(" loc(")[0].rpartition(" : ")[2]
         text = re.split(r" -> | to ", text)[-1].strip("()")
-        while (flat := re.sub(r"(<[^<>,]*(?:<[^<>]*>)?), [^<>]*>", r"\1>", text)) != text:  # drop layouts
-            text = flat
-        return [Type.parse(part) for part in text.split(", ")]
+        parts: list[str] = []
+        for piece in text.split(", "):  # a layout has commas of its own
+            unfinished = parts and parts[-1].count("<") > parts[-1].count(">")
+            parts.append(f"{parts.pop()}, {piece}" if unfinished else piece)
+        return [Type.parse(part) for part in parts]
 
     @property
     def location(self) -> str:
@@ -117,6 +120,9 @@ def parse(text: str) -> Module:
             if not blocks[-1].operations and not blocks[-1].label:
                 blocks.pop()
             blocks.append(Block(re.split(r"[(:]", line)[0], _parameters(line)))
+        elif _PARTITION.match(line):  # a region of the `warp_specialize` before it, which is on a line of its own
+            stack.append(stack[-1].regions[-1][-1].operations[-1])
+            stack[-1].regions.append([Block("", _parameters(line))])
         elif line.startswith("}") and line.endswith("{"):
             stack[-1].regions.append([Block()])
         elif line.startswith("}"):

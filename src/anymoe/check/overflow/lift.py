@@ -16,8 +16,15 @@ Names = ChainMap[str, Value]
 Path = tuple[tuple[Value, ...], list[Value]]  # the conditions of one way to a point, and the values that it brings
 Argument = Buffer | int | None  # None for what is neither a tensor nor an integer
 
-_MASK_OPERAND = {"tt.load": 1, "tt.store": 2, "tt.atomic_rmw": 2, "tt.atomic_cas": 3}
-_ENDS = {"tt.return", "scf.yield", "scf.condition", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return"}
+_MASK_OPERAND = {
+    "tt.load": 1,
+    "tt.store": 2,
+    "tt.atomic_rmw": 2,
+    "tt.atomic_cas": 3,
+    "ttg.async_copy_global_to_local": 2,
+}
+_ENDS = {"scf.yield", "scf.condition", "ttg.warp_yield", "ttg.warp_return"}
+_ENDS |= {"tt.return", "tt.reduce.return", "tt.scan.return", "tt.map_elementwise.return"}
 _SORTS = re.compile(r'"?triton\.language\.standard\.(?:sort|topk|bitonic_merge)__([a-z])')  # and the operand's type
 _LIBRARY = re.compile(r"/triton/(language|tools)/")
 
@@ -109,6 +116,10 @@ class _Walker:
         if op.name == "scf.if":
             ways = zip(self.branch(op, args[0], context), op.regions, strict=False)
             return self.merge([(way, self.region(blocks, [], names, context.given(*way))) for way, blocks in ways])[1]
+        if op.name == "ttg.warp_specialize":  # the first region gives the results, and the others take the operands
+            for blocks in op.regions[1:]:
+                self.region(blocks, args, ChainMap(), context)
+            return self.region(op.regions[0], [], names, context)
         if op.name in ("tt.reduce", "tt.scan"):
             return self.reduction(op, args, names, context)
         if op.name == "tt.get_program_id":
@@ -133,7 +144,7 @@ class _Walker:
                 site("mask", mask)
                 context = context.given(Value(Type(bits=1), lambda _, x=mask: x.at(graph.lanes(x.type.shape))))  # type: ignore[misc]
             site("address", args[0], context)
-        elif op.name.startswith("tt.descriptor_"):
+        elif op.name.startswith(("tt.descriptor_", "ttng.async_tma_copy_")):
             for index in range(len(uses(op.find(r"\[(.*?)\]")))):
                 site("coordinate", args[1 + index])
         elif op.name in ("tt.make_tensor_descriptor", "tt.make_tensor_ptr", "tt.advance"):

@@ -18,7 +18,6 @@ from functools import cached_property
 from itertools import pairwise
 
 from anymoe.check.overflow.graph import HUGE, LEAVES, Buffer, Node, Place, Range, Site, cone, conjuncts, dependents
-from anymoe.check.overflow.graph import limits as limits_of
 from anymoe.check.overflow.ir import UnsupportedError, parse
 from anymoe.check.overflow.lift import Argument, lift
 from anymoe.check.overflow.ranges import FALSE, TRUE, Box, evaluate, forward
@@ -41,7 +40,7 @@ class Problem:
 
 
 def analyse(ir: str, arguments: Sequence[Argument], grid: Sequence[int]) -> list[Problem]:
-    """The problems of one launch, one a source line. None means safe."""
+    """The problems of one launch, one a source line. With none it is safe."""
     if 0 in grid:
         return []
     try:
@@ -268,7 +267,7 @@ class _Analysis:
         low, high = self.ranges[operand]
         if operand in self.data:
             why = "depends on data"
-        elif max(-low, high) < limits_of(64)[1]:
+        elif max(-low, high) < 2**63 - 1:
             why = f"lies between {low:,} and {high:,}"
         else:
             why = "has no known bound"
