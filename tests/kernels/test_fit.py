@@ -7,7 +7,7 @@ import anymoe
 from anymoe.ops.table import OPERATORS
 from anymoe.shapes import Shape
 
-pytest.importorskip("triton")
+hopper = pytest.importorskip("anymoe.kernels.hopper")
 
 
 def launch_small(device):
@@ -23,6 +23,21 @@ def launch_small(device):
 def launch_step(device):
     y = OPERATORS["experts"].build(Shape(7168, 2048, 256, 8), 37_450, torch.bfloat16, device)()
     y.backward(torch.empty_like(y))
+
+
+def launch_narrow(device):
+    """Experts narrow enough for Hopper to gather their tokens, and for the kernels of one token."""
+    for name in ("experts_one_token", "experts"):
+        y = OPERATORS[name].build(Shape(7168, 256, 256, 8), 400_000, torch.bfloat16, device)()
+    y.backward(torch.empty_like(y))
+
+
+def test_narrow_experts_fit_and_cannot_overflow():
+    report = anymoe.check.run(launch_narrow, "sm_90")
+    assert [finding for finding in report.findings if finding.kind != "spill"] == [], str(report)
+    names = {kernel.name for kernel in report.kernels}
+    assert {"one_token_up_kernel", "one_token_down_kernel"} <= names
+    assert ("spread_kernel" not in names) == hopper.ENABLED
 
 
 def test_small_problems_and_other_load_paths_fit():

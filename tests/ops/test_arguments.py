@@ -64,6 +64,7 @@ def test_grouped_mm(changes, error, message):
         ({"top_k": 3, "groups": 4, "top_groups": 1}, "top_k is 3, but must be from 1 to the 2 experts"),
         ({"top_k": None}, "top_k is None, but must be an integer"),
         ({"score": "relu"}, "score is 'relu'"),
+        ({"scale": "2"}, "scale is '2', but must be a number"),
         ({"group_score": "sum"}, "group_score is 'sum'"),
         ({"groups": 3}, "groups is 3, but must divide the 8 experts"),
         ({"groups": 2, "top_groups": 3}, "top_groups is 3"),

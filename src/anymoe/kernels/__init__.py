@@ -3,10 +3,11 @@
 from anymoe.kernels.activation_backward import activation_backward
 from anymoe.kernels.combine import combine
 from anymoe.kernels.device import fp8_dtypes
-from anymoe.kernels.few_rows import few_rows_experts, few_rows_pay
+from anymoe.kernels.few import few_experts
+from anymoe.kernels.hopper import gathers
 from anymoe.kernels.norm import norm
 from anymoe.kernels.norm_backward import norm_backward
-from anymoe.kernels.packed import few_packed_experts, few_packed_pay, packed_linear
+from anymoe.kernels.packed import packed_linear
 from anymoe.kernels.quantize_groups import quantize_groups
 from anymoe.kernels.quantize_rows import quantize_rows
 from anymoe.kernels.ragged_reduction import ragged_reduction, ragged_reduction_fp8
@@ -19,11 +20,9 @@ from anymoe.kernels.zero_tail import zero_tail
 __all__ = [
     "activation_backward",
     "combine",
-    "few_packed_experts",
-    "few_packed_pay",
-    "few_rows_experts",
-    "few_rows_pay",
+    "few_experts",
     "fp8_dtypes",
+    "gathers",
     "norm",
     "norm_backward",
     "packed_linear",

@@ -8,7 +8,7 @@ from anymoe.activation import Epilogue
 from anymoe.kernels.blocks import at, cdiv, span
 from anymoe.kernels.epilogue import gate_and_up, gate_term, up_term
 from anymoe.kernels.scaling import magnitude, multiplier_and_scale
-from anymoe.scaled import Operand, Scaled
+from anymoe.operands import Operand, Scaled
 
 _NARROW, _WIDE = (4, 256, 4), (1, 2048, 8)  # rows, columns, warps
 

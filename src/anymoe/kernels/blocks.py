@@ -4,6 +4,7 @@ A matrix reaches a GEMM kernel either as a descriptor or as the tuple (pointer, 
 apart at compile time, so each kernel is written once for both load paths.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -13,12 +14,17 @@ from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ra
 
 from anymoe.targets import Target
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def cdiv(size: int, block: int) -> int:
     """On the host. `triton.cdiv` takes microseconds, which add up over a step's launches."""
     return -(-size // block)
+
+
+def next_power_of_2(size: int) -> int:
+    """On the host, for the same reason."""
+    return 1 << (size - 1).bit_length()
 
 
 def strided(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
@@ -28,27 +34,25 @@ def strided(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
 
 def describable(target: Target, *tensors: torch.Tensor | None) -> bool:
     """Whether the target's copy engine can reach all of these: contiguous rows that start on 16-byte bounds."""
-    return target.descriptors and all(
-        tensor.numel() > 0
-        and tensor.stride(-1) == 1
-        and tensor.data_ptr() % 16 == 0
-        and all(0 < stride < 2**33 and stride * tensor.itemsize % 16 == 0 for stride in tensor.stride()[:-1])
-        for tensor in tensors
-        if tensor is not None
-    )
+    for tensor in tensors:
+        if tensor is not None:
+            *outer, inner = tensor.stride()
+            if inner != 1 or tensor.numel() == 0 or not 0 < min(outer) <= max(outer) < 2**33:
+                return False
+            if math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.itemsize) % 16:
+                return False
+    return target.descriptors
 
 
 def aligned(*tensors: torch.Tensor | None) -> bool:
     """Whether Triton can prove wide accesses to all of these. Narrow ones hold an address for every element."""
-    return all(
-        tensor.data_ptr() % 16 == 0
-        and 1 in tensor.stride()
-        and all(
-            (size if step == 1 else step) % 16 == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        for tensor in tensors
-        if tensor is not None
-    )
+    for tensor in tensors:
+        if tensor is not None:
+            strides = tensor.stride()
+            steps = [size if step == 1 else step for size, step in zip(tensor.shape, strides, strict=True)]
+            if 1 not in strides or math.gcd(tensor.data_ptr(), *steps) % 16:
+                return False
+    return True
 
 
 def ragged(matrix: torch.Tensor | None, block: list[int], descriptors: bool) -> Any:
@@ -70,7 +74,7 @@ def span(block, SIZE: tl.constexpr):
 
 @triton.jit
 def dot(a, b, total, PRECISION: tl.constexpr):
-    if _INTERPRETED:  # it would multiply the bit patterns of bf16 values as integers
+    if INTERPRETED:  # it would multiply the bit patterns of bf16 values as integers
         a, b = a.to(tl.float32), b.to(tl.float32)
     if PRECISION == "promoted":  # FP8 alone: add each step's sum in fp32, outside the tensor cores
         total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])

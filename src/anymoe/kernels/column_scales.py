@@ -7,6 +7,7 @@ import triton.language as tl
 from anymoe.kernels.blocks import aligned, at, cdiv, span, strided
 from anymoe.kernels.scaling import magnitude, scales_kernel
 from anymoe.kernels.schedule import Schedule
+from anymoe.operands import Rows, source
 
 _COLS, _WARPS = 128, 4
 _MOST_PROGRAMS = 2**22  # AMD launches at most 2^32 threads
@@ -44,10 +45,10 @@ def column_amax_kernel(
 
 
 def column_scales(
-    x: torch.Tensor, order: torch.Tensor | None, tiles: Schedule, q: torch.Tensor, power_of_two: bool
+    rows: Rows, tiles: Schedule, q: torch.Tensor, power_of_two: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The multipliers that quantize x to q's type, and the scales that undo them. Both are [G, width]."""
-    width, top_k = x.shape[1], 1 if order is None else len(order) // len(x)
+    """The multipliers that quantize the rows to q's type, and the scales that undo them. Both are [G, width]."""
+    (x, order, top_k), width = source(rows), rows.shape[1]
     largest = x.new_zeros(len(tiles.offsets) - 1, width, dtype=torch.int32)
     cols = _COLS if x.stride(1) == 1 and aligned(x) else 16
     column_amax_kernel[(min(len(tiles.table) * cdiv(width, cols), _MOST_PROGRAMS),)](

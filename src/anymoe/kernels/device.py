@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import triton
 
-from anymoe.scaled import DIALECTS
+from anymoe.kernels.blocks import INTERPRETED
+from anymoe.operands import DIALECTS
 from anymoe.targets import TARGETS, Target
 
 # So few processors that the persistent loops of small problems go round.
@@ -37,9 +38,12 @@ def _describe(driver: Any, device: int) -> Target:
 
 def current_target() -> Target:
     """The current device's row of the target table, or one made from its driver's limits."""
-    if _assumed:
-        return _assumed[-1]
-    if triton.knobs.runtime.interpret:
+    return _assumed[-1] if _assumed else real_target()
+
+
+def real_target() -> Target:
+    """`current_target`, whatever is assumed."""
+    if INTERPRETED.value:
         return _INTERPRETER
     driver = triton.runtime.driver.active
     return _describe(driver, driver.get_current_device())

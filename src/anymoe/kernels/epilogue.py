@@ -37,19 +37,19 @@ def gate_and_up(block, ACT: tl.constexpr):
 
 
 @triton.jit
-def gate_term(x, ACT: tl.constexpr):
+def gate_term(x, ACT: tl.constexpr, SIGMOID: tl.constexpr = tl.sigmoid):
     """`f(min(x, limit))` and its derivative. Comparisons, unlike `tl.minimum`, let NaN through."""
     if ACT.limit > 0:
         clamped = x > ACT.limit
         x = tl.where(clamped, ACT.limit, x)
     if ACT.function == "silu":
-        s = tl.sigmoid(ACT.alpha * x)
+        s = SIGMOID(ACT.alpha * x)
         value, slope = x * s, s * (1 + ACT.alpha * x * (1 - s))
     elif ACT.function == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
         value, slope = x * cdf, cdf + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
     elif ACT.function == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        s = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        s = SIGMOID(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
         value, slope = x * s, s + x * s * (1 - s) * (1.5957691216057308 + 0.21406444881780076 * x * x)
     elif ACT.function == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
@@ -57,7 +57,7 @@ def gate_term(x, ACT: tl.constexpr):
         positive = tl.where(x < 0, 0.0, x)
         value, slope = positive * positive, 2 * positive
     else:
-        value, slope = x, tl.full(x.shape, 1.0, tl.float32)
+        value, slope = x, 1.0
     if ACT.limit > 0:
         slope = tl.where(clamped, 0.0, slope)
     return value, slope
@@ -66,9 +66,9 @@ def gate_term(x, ACT: tl.constexpr):
 @triton.jit
 def up_term(x, ACT: tl.constexpr):
     """`clamp(x, -limit, limit) + up_offset` and its derivative."""
-    slope = tl.full(x.shape, 1.0, tl.float32)
+    slope = 1.0
     if ACT.limit > 0:
-        slope = tl.where(tl.abs(x) > ACT.limit, 0.0, slope)
+        slope = tl.where(tl.abs(x) > ACT.limit, 0.0, 1.0)
         x = tl.where(x > ACT.limit, ACT.limit, tl.where(x < -ACT.limit, -ACT.limit, x))
     if ACT.up_offset != 0:
         x += ACT.up_offset

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from anymoe.kernels.blocks import next_power_of_2
 from anymoe.kernels.link import FIELDS, REFUSED, Link
 from anymoe.kernels.meet import lanes, meet, record, words
 
@@ -57,7 +58,7 @@ def handshake(link: Link, splits: torch.Tensor, header: Sequence[int]) -> None:
 
     When it ends, every rank has finished its earlier exchanges, so the buffers are free.
     """
-    ranks = 1 << (link.world - 1).bit_length()
+    ranks = next_power_of_2(link.world)
     warps = min(max(ranks * ranks // 256, 1), 16)
     handshake_kernel[(1,)](
         link.table, link.state, link.plan, splits, link.rank, link.world, link.timeout_ns, *header,

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import is_hip
 
+from anymoe.kernels.blocks import next_power_of_2
 from anymoe.kernels.link import Link
 
 _WAITING, _LATE, _GAVE_UP = tl.constexpr(1), tl.constexpr(1 << 61), tl.constexpr(1 << 62)
@@ -82,7 +83,7 @@ def meet_kernel(table, state, rank, world, timeout: tl.int64, LANES: tl.constexp
 
 def lanes(world: int, warps: int) -> int:
     """At least one for each thread, so that no thread repeats another's atomic."""
-    return max(64 * warps, 1 << (world - 1).bit_length())
+    return max(64 * warps, next_power_of_2(world))
 
 
 def barrier(link: Link) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from anymoe.kernels.blocks import next_power_of_2
 from anymoe.targets import Target
 
 
@@ -22,7 +23,7 @@ _PIECE = 4096  # of a row that does not stay in registers
 
 
 def _cols(width: int, widest: int) -> int:
-    return max(1 << (width - 1).bit_length(), 16) if width <= widest else _PIECE
+    return max(next_power_of_2(width), 16) if width <= widest else _PIECE
 
 
 def forward_tile(target: Target, width: int) -> NormTile:

@@ -11,7 +11,7 @@ import triton.language as tl
 from anymoe.kernels.blocks import aligned, at, cdiv, span, strided
 from anymoe.kernels.column_scales import column_scales, load_tile, place
 from anymoe.kernels.schedule import Schedule
-from anymoe.scaled import Scaled
+from anymoe.operands import Rows, Scaled, source
 
 _COLS, _WARPS = 128, 8
 
@@ -29,11 +29,11 @@ def quantize_chunks_kernel(
         tl.store(pointers, block.to(q.dtype.element_ty), (col < width)[None, :])
 
 
-def quantize_chunks(x: torch.Tensor, order: torch.Tensor | None, tiles: Schedule, fp8: torch.dtype) -> Scaled:
-    """One chunk for each tile, with scales [G, width]. With `order`, x holds tokens and the rows are gathered."""
-    width, top_k = x.shape[1], 1 if order is None else len(order) // len(x)
+def quantize_chunks(rows: Rows, tiles: Schedule, fp8: torch.dtype) -> Scaled:
+    """One chunk for each tile, with scales [G, width]."""
+    (x, order, top_k), width = source(rows), rows.shape[1]
     q = x.new_empty(len(tiles.table), width, tiles.rows, dtype=fp8)
-    multipliers, scales = column_scales(x, order, tiles, q, False)
+    multipliers, scales = column_scales(rows, tiles, q, False)
     cols = _COLS if x.stride(1) == 1 and aligned(x) else 32
     quantize_chunks_kernel[(len(q) * cdiv(width, cols),)](
         strided(x), order, tiles.table, tiles.total, multipliers, q, len(q), width, top_k, tiles.rows, cols,

@@ -7,7 +7,7 @@ import triton.language as tl
 from anymoe.kernels.blocks import aligned, at, cdiv, span, strided
 from anymoe.kernels.column_scales import column_scales
 from anymoe.kernels.schedule import schedule
-from anymoe.scaled import Scaled
+from anymoe.operands import Scaled
 
 _ROWS, _COLS, _WARPS = 128, 64, 8
 
@@ -40,7 +40,7 @@ def quantize_groups(x: torch.Tensor, offsets: torch.Tensor, fp8: torch.dtype, po
     """[R,C] -> [R,C] with strides (1, R), and [G,C]."""
     R, C = x.shape
     q = x.new_empty(C, R, dtype=fp8)
-    multipliers, scales = column_scales(x, None, schedule(offsets, R, 128), q, power_of_two)
+    multipliers, scales = column_scales(x, schedule(offsets, R, 128), q, power_of_two)
     every_row = torch.arange(R, dtype=torch.int32, device=x.device)
     group_of_row = torch.searchsorted(offsets[1:], every_row, right=True, out_int32=True)
     rows, cols = (_ROWS, _COLS) if x.stride(1) == 1 and aligned(x, q) else (64, 32)

@@ -4,9 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from anymoe.kernels.blocks import aligned, at, cdiv, span, strided
+from anymoe.kernels.blocks import aligned, at, cdiv, next_power_of_2, span, strided
 from anymoe.kernels.scaling import magnitude, multiplier_and_scale
-from anymoe.scaled import Scaled
+from anymoe.operands import Scaled
 
 _WIDEST, _BLOCK, _WARPS = 8192, 8192, 8
 
@@ -62,7 +62,7 @@ def quantize_rows(
     count = T * top_k if count is None else count
     q, scales = x.new_empty(count, H, dtype=fp8), x.new_empty(count, dtype=torch.float32)
     shrink = 1 if x.stride(1) == 1 and aligned(x, q) else 4
-    cols = min(_WIDEST // shrink, max(256, 1 << (H - 1).bit_length()))
+    cols = min(_WIDEST // shrink, max(256, next_power_of_2(H)))
     rows = max(1, _BLOCK // shrink // cols)
     quantize_rows_kernel[(cdiv(T, rows),)](
         strided(x), inverse, q, scales, T, H, top_k, power_of_two, rows, cols, num_warps=_WARPS

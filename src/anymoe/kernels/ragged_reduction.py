@@ -6,14 +6,15 @@ import triton.language as tl
 from triton.tools.ragged_tma import load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from anymoe.kernels import blocks
+from anymoe.kernels import blocks, hopper
 from anymoe.kernels.blocks import at, cdiv, dot, halves, load_rows, load_rows_transposed, span, store_rows, swizzle
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.quantize_chunks import quantize_chunks
 from anymoe.kernels.scaling import scale_product
 from anymoe.kernels.schedule import schedule
+from anymoe.kernels.spread import copied
 from anymoe.kernels.tiles import Tile, gemm_tile
-from anymoe.scaled import Operand, unpack
+from anymoe.operands import Operand, Rows, unpack
 
 # Hopper's FP8 tensor cores keep about 14 bits of a running sum, so a long sum of like-signed terms stops growing.
 # In a group of more rows than this, the sum moves to fp32 after every step, which needs a second accumulator.
@@ -116,34 +117,35 @@ def _launch(
     return c
 
 
-def ragged_reduction(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+def _new_result(a: Rows, b: Rows, offsets: torch.Tensor) -> torch.Tensor:
+    return unpack(a)[0].new_empty(offsets.shape[0] - 1, a.shape[1], b.shape[1])
+
+
+def ragged_reduction(a: Rows, b: Rows, offsets: torch.Tensor) -> torch.Tensor:
     """[R,M] and [R,N] -> [G,M,N]. Rows past the last group are never read."""
-    c = a.new_empty(len(offsets) - 1, a.shape[1], b.shape[1])
-    if c.numel() == 0 or len(a) == 0:
+    c = _new_result(a, b, offsets)
+    if c.numel() == 0 or a.shape[0] == 0:
         return c.zero_()
-    target = current_target()
-    wide_loads = blocks.describable(target, a, b, c) or blocks.aligned(a, b, c)
-    tile = gemm_tile(target, a.dtype, a.shape[1], b.shape[1], wide_loads)
-    return _launch(a, b, c, offsets, tile, dot_precision(target, a.dtype))
+    target, (_, M, N), tensors = current_target(), c.shape, (unpack(a)[0], unpack(b)[0], c)
+    descriptors = blocks.describable(target, *tensors)
+    if descriptors and hopper.takes(c.dtype, M, N):
+        from anymoe.kernels.hopper.gemm import reduction_on_hopper
+
+        reduction_on_hopper(a, b, c, offsets)
+        return c
+    tile = gemm_tile(target, c.dtype, M, N, descriptors or blocks.aligned(*tensors))
+    return _launch(copied(a), copied(b), c, offsets, tile, dot_precision(target, c.dtype))
 
 
-def ragged_reduction_fp8(
-    a: torch.Tensor,
-    a_order: torch.Tensor | None,
-    b: torch.Tensor,
-    b_order: torch.Tensor | None,
-    offsets: torch.Tensor,
-    fp8: torch.dtype,
-) -> torch.Tensor:
-    """`ragged_reduction`, with both operands quantized first. One that comes with an order still holds tokens."""
-    c = a.new_empty(len(offsets) - 1, a.shape[1], b.shape[1])
-    rows = len(a if a_order is None else a_order)
+def ragged_reduction_fp8(a: Rows, b: Rows, offsets: torch.Tensor, fp8: torch.dtype) -> torch.Tensor:
+    """`ragged_reduction`, with both operands quantized first."""
+    c, rows = _new_result(a, b, offsets), a.shape[0]
     if c.numel() == 0 or rows == 0:
         return c.zero_()
     target = current_target()
     tile = gemm_tile(target, fp8, a.shape[1], b.shape[1], blocks.aligned(c), c.dtype)
     chunks = schedule(offsets, rows, tile.depth)
-    operands = quantize_chunks(a, a_order, chunks, fp8), quantize_chunks(b, b_order, chunks, fp8), c, chunks.offsets
+    operands = quantize_chunks(a, chunks, fp8), quantize_chunks(b, chunks, fp8), c, chunks.offsets
     if target.name != "sm_90":
         return _launch(*operands, tile, "ieee")
     longest = _LONGEST_FAST_SUM // tile.depth

@@ -7,6 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Codes
+from anymoe.kernels import hopper
 from anymoe.kernels.blocks import (
     aligned,
     at,
@@ -25,9 +26,10 @@ from anymoe.kernels.epilogue import activate, add_bias, gate_term, tile_columns
 from anymoe.kernels.packed_rows import in_planes, packed_rows, packed_rows_pay
 from anymoe.kernels.scaling import scale_product
 from anymoe.kernels.schedule import schedule
+from anymoe.kernels.spread import copied
 from anymoe.kernels.tiles import gemm_tile
 from anymoe.kernels.unpack import unpack_in_turn
-from anymoe.scaled import Operand, Scaled, unpack
+from anymoe.operands import Operand, unpack
 
 
 @triton.jit
@@ -127,7 +129,7 @@ def _launch(
     typical_rows: int,
 ) -> None:
     (a, a_scales, dtype), (b, b_scales, _) = unpack(rows), unpack(stack)
-    (M, K), N = a.shape, b.shape[2]
+    (M, K), N = rows.shape, b.shape[2]
     if M == 0 or N == 0:
         return
     target = current_target()
@@ -137,6 +139,14 @@ def _launch(
     view = b.unflatten(2, (2, N // 2)) if epilogue.paired else b
     view = view.movedim(1, -1) if k_contiguous else view
     descriptors = describable(target, a, view, left, right, activated)
+    in_halves = not epilogue.gated or (epilogue.paired and k_contiguous)  # the only gate that Hopper's kernel fuses
+    if descriptors and in_halves and hopper.takes(a.dtype, typical_rows, N):
+        from anymoe.kernels.hopper.gemm import rows_on_hopper
+
+        rows_on_hopper(rows, view, k_contiguous, offsets, bias, (left, right, activated), epilogue, N)
+        return
+
+    a = unpack(copied(rows))[0]
     tile = gemm_tile(target, a.dtype, typical_rows, N, descriptors or aligned(a, view, left, right, activated), dtype)
     if epilogue.paired:
         block = [1, 2, tile.cols // 2, tile.depth] if k_contiguous else [1, tile.depth, 1, tile.cols // 2]
@@ -166,19 +176,19 @@ def _multiply(
     epilogue: Epilogue,
 ) -> None:
     """Packed weights are decoded a few experts at a time, each run with a launch of its own."""
-    rows, _, dtype = unpack(a)
-    typical = len(rows) // (len(offsets) - 1)
+    rows = a.shape[0]
+    typical = rows // (offsets.shape[0] - 1)
     if not isinstance(b, Codes):
         _launch(a, b, offsets, bias, c, activated, epilogue, typical)
-    elif len(rows):
-        for start, stop, weights in unpack_in_turn(b, dtype, len(rows)):
+    elif rows:
+        for start, stop, weights in unpack_in_turn(b, unpack(a)[2], rows):
             part = None if bias is None else bias[start:stop]
             _launch(a, weights, offsets[start : stop + 1], part, c, activated, epilogue, typical)
 
 
 def _new_result(a: Operand, b: Operand | Codes, narrower: int) -> torch.Tensor:
-    (rows, _, dtype), stack = unpack(a), b.values if isinstance(b, Scaled) else b
-    return rows.new_empty(len(rows), stack.shape[2] // narrower, dtype=dtype)
+    values, _, dtype = unpack(a)
+    return values.new_empty(a.shape[0], b.shape[-1] // narrower, dtype=dtype)
 
 
 def ragged_rows(

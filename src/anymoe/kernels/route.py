@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from anymoe.kernels.blocks import at, cdiv, span, strided
+from anymoe.kernels.blocks import at, cdiv, next_power_of_2, span, strided
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def route(
     """`anymoe.route` on checked arguments."""
     T, size = len(logits), logits.shape[1] // groups
     ids, weights = logits.new_empty(T, top_k, dtype=torch.int64), logits.new_empty(T, top_k, dtype=torch.float32)
-    padded_groups, padded_size, choices = map(triton.next_power_of_2, (groups, size, top_k))
+    padded_groups, padded_size, choices = map(next_power_of_2, (groups, size, top_k))
     lanes = padded_groups * padded_size
     block = max(1, min(32, 512 // lanes))
     route_kernel[(cdiv(T, block),)](

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from anymoe.kernels.blocks import at, span
-from anymoe.scaled import SMALLEST_AMAX
+from anymoe.operands import SMALLEST_AMAX
 
 _SMALLEST = tl.constexpr(SMALLEST_AMAX)
 

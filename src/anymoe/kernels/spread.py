@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 
 from anymoe.kernels.blocks import at, cdiv, span, strided
+from anymoe.operands import Gathered, Operand, Scaled
 
-_TOKENS, _COLS = 4, 512
+_TOKENS, _COLS = 2, 512
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -28,3 +29,8 @@ def spread(x: torch.Tensor, inverse: torch.Tensor, count: int | None = None) -> 
     grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
     spread_kernel[grid](strided(x), inverse, rows, T, H, top_k, _TOKENS, _COLS)
     return rows
+
+
+def copied(operand: Operand) -> torch.Tensor | Scaled:
+    """The operand for a kernel that cannot gather."""
+    return spread(operand.tokens, operand.inverse, operand.shape[0]) if isinstance(operand, Gathered) else operand

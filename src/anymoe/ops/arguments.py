@@ -41,8 +41,10 @@ def check_stack(name: str, stack: Tensor | Packed, shape: Sequence[int | str], x
 
 
 def _check_shape(name: str, shape: torch.Size, needed: Sequence[int | str]) -> None:
-    sizes = zip(shape, needed, strict=False)
-    if len(shape) != len(needed) or any(not isinstance(wanted, str) and got != wanted for got, wanted in sizes):
+    fits = len(shape) == len(needed)
+    for got, wanted in zip(shape, needed, strict=False):
+        fits = fits and (isinstance(wanted, str) or got == wanted)
+    if not fits:
         raise ValueError(f"{name} has shape {list(shape)}, but must be [{', '.join(map(str, needed))}]")
 
 
@@ -80,7 +82,7 @@ def wants_fp8(precision: str | None) -> bool:
 def autocast(tensor: Any) -> Any:
     """Cast a matrix operand as autocast would for `torch.mm`. Anything else is left for `check_tensor` to judge."""
     if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and not tensor.is_meta:
-        device = tensor.device.type
+        device = "cuda" if tensor.is_cuda else tensor.device.type  # the first is much quicker
         if torch.is_autocast_enabled(device):
             return tensor.to(torch.get_autocast_dtype(device))
     return tensor

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor, offsets_from_ends, wants_fp8
+from anymoe.ops.custom import custom_op
 from anymoe.ops.products import empty_weight_gradient, products
 
 
@@ -30,7 +30,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, *, precision: str | None = No
     return _grouped_mm(a, b, offs, wants_fp8(precision))
 
 
-@torch.library.custom_op("anymoe::grouped_mm", mutates_args=())
+@custom_op("grouped_mm")
 def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
     with products(a, fp8) as mm:
         offsets = offsets_from_ends(offs, len(a))
@@ -42,7 +42,7 @@ def _(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[2])
 
 
-@torch.library.custom_op("anymoe::grouped_mm_weight_gradient", mutates_args=())
+@custom_op("grouped_mm_weight_gradient")
 def _weight_gradient(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor, fp8: bool) -> Tensor:
     with products(a, fp8) as mm:
         return mm.weight_gradient(a, grad, offsets_from_ends(offs, len(a)), b)

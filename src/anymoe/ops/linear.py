@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from anymoe.formats import Packed
 from anymoe.formats.codes import Codes
 from anymoe.ops.arguments import FLOATS, autocast, check_stack, check_tensor
 from anymoe.ops.backend import backend
+from anymoe.ops.custom import custom_op
 
 
 def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
@@ -21,7 +21,7 @@ def packed_linear(x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tens
     return y if bias is None else y + autocast(bias)
 
 
-@torch.library.custom_op("anymoe::packed_linear", mutates_args=())
+@custom_op("packed_linear")
 def _linear(
     x: Tensor, format: str, codes: Tensor, scales: Tensor, global_scales: Tensor | None, transposed: bool
 ) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from anymoe.ops import plain
 from anymoe.ops.arguments import FLOATS, INTEGERS, check_tensor
 from anymoe.ops.backend import backend
+from anymoe.ops.custom import custom_op
 
 
 def loopback(x: Tensor, splits: Tensor) -> Tensor:
@@ -17,7 +18,7 @@ def loopback(x: Tensor, splits: Tensor) -> Tensor:
     return _loopback(x, splits, False)
 
 
-@torch.library.custom_op("anymoe::loopback", mutates_args=())
+@custom_op("loopback")
 def _loopback(x: Tensor, splits: Tensor, reverse: bool) -> Tensor:
     rows = len(x)
     with backend(x) as run:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anymoe.ops.arguments import FLOATS, check_tensor
 from anymoe.ops.backend import backend
+from anymoe.ops.custom import custom_op
 
 WIDEST = 65_536
 
@@ -24,7 +25,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
         A contiguous tensor of x's shape and dtype.
     """
     _check(x, weight, eps)
-    return (_normalize if _unobserved(x, weight) else _rms_norm)(x, weight, float(eps))
+    return _rms_norm(x, weight, float(eps))
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
@@ -38,7 +39,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6)
         dtype = torch.promote_types(x.dtype, residual.dtype)
         x, residual = x.to(dtype), residual.to(dtype)
     check_tensor("residual", residual, x.shape, (x.dtype,), x)
-    return (_add_and_normalize if _unobserved(x, residual, weight) else _add_rms_norm)(x, residual, weight, float(eps))
+    return _add_rms_norm(x, residual, weight, float(eps))
 
 
 def check_eps(eps: float) -> None:
@@ -56,33 +57,16 @@ def _check(x: Tensor, weight: Tensor, eps: float) -> None:
     check_eps(eps)
 
 
-def _unobserved(*tensors: Tensor) -> bool:
-    """Whether no gradient, tracer or tensor subclass needs the operator. In decoding, it costs more than the launch."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return False
-    trains = torch.is_grad_enabled()
-    return all(
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and not (tensor.is_meta or tensor.is_neg())
-        and not (trains and tensor.requires_grad)
-        for tensor in tensors
-    )
-
-
-def _normalize(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+@custom_op("rms_norm")
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     with backend(x) as run:
         return run.norm(x, None, weight, eps)[0]
 
 
-def _add_and_normalize(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+@custom_op("add_rms_norm")
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     with backend(x) as run:
         return run.norm(x, residual, weight, eps)
-
-
-_rms_norm = torch.library.custom_op("anymoe::rms_norm", _normalize, mutates_args=())
-_add_rms_norm = torch.library.custom_op("anymoe::add_rms_norm", _add_and_normalize, mutates_args=())
 
 
 @_rms_norm.register_fake
@@ -95,7 +79,7 @@ def _(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, 
     return x.new_empty(x.shape), x.new_empty(x.shape)
 
 
-@torch.library.custom_op("anymoe::rms_norm_backward", mutates_args=())
+@custom_op("rms_norm_backward")
 def _gradients(
     grad_y: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
 ) -> list[Tensor]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from anymoe.activation import Epilogue
 from anymoe.formats.codes import Stack
+from anymoe.operands import Gathered, Operand
 from anymoe.ops.products import Products, empty_weight_gradient
-from anymoe.scaled import Operand
 
 
 class Plan(NamedTuple):
@@ -21,18 +21,16 @@ class Plan(NamedTuple):
     inverse: Tensor  # [T,k]: each slot's row, or -1 if it is skipped
     offsets: Tensor  # [E + 1]: where each expert's rows start, and where the last one's end
 
-    def gathers(self) -> Tensor:
-        """`order` for the FP8 weight gradient, which takes k to be the rows over the tokens."""
-        (tokens, top_k), rows = self.inverse.shape, len(self.order)
-        return self.order if rows == tokens * top_k else self.order // top_k * (rows // tokens)
+    def rows_of(self, tokens: Tensor) -> Gathered:
+        return Gathered(tokens, self.order, self.inverse)
 
 
 def up(
     mm: Products, plan: Plan, x: Tensor, gate_up: Stack, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None
 ) -> Tensor:
     """The activation of each row. The pre-activation goes to `pre`, if that is given."""
-    rows, stack = mm.rows(x, plan.inverse, len(plan.order)), mm.stack(gate_up.mT)
-    return mm.run.ragged_rows_activated(rows, stack, plan.offsets, bias, epilogue, pre)
+    b = gate_up.mT
+    return mm.run.ragged_rows_activated(mm.routed(plan.rows_of(x), b), mm.stack(b), plan.offsets, bias, epilogue, pre)
 
 
 def down(mm: Products, plan: Plan, activated: Tensor, weights: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
@@ -57,7 +55,7 @@ def down_backward(
     """The gradient of `pre` as the next GEMM's operand, in FP8 if it `quantizes`; then the four inputs' gradients."""
     run, (order, inverse, offsets) = mm.run, plan
     grad_stack, grad_bias = grad.new_empty(0), grad.new_empty(0)
-    rows = mm.rows(grad, inverse, len(order))
+    rows = mm.routed(plan.rows_of(grad), stack)
     grad_pre, operand, grad_weights, weighted = run.activation_backward(
         run.ragged_rows(rows, mm.stack(stack), offsets),
         pre,
@@ -67,11 +65,10 @@ def down_backward(
         epilogue,
         mm.fp8 if quantizes else None,
     )
-    if not isinstance(rows, Tensor):  # FP8: the other products cannot use rows that are scaled this way
-        rows = grad if bias is None else run.spread(grad, inverse, len(order))
+    if not isinstance(rows, Tensor):  # no other product can use FP8 rows, and the bias's cannot gather
+        rows = plan.rows_of(grad) if bias is None else run.spread(grad, inverse, len(order))
     if needs_stack and isinstance(stack, Tensor):
-        gathers = plan.gathers() if mm.fp8 and bias is None else None
-        grad_stack = mm.weight_gradient(weighted, rows, offsets, stack.mT, grad_order=gathers).mT
+        grad_stack = mm.weight_gradient(weighted, rows, offsets, stack.mT).mT
     if bias is not None:  # each weight also multiplied its expert's bias
         grad_weights += run.ragged_rows(rows, bias[:, :, None], offsets)[inverse, 0].where(inverse >= 0, 0)
     if needs_bias:
@@ -89,13 +86,13 @@ def up_backward(
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of x if `grad` is also given as an operand, that of `gate_up` if x is given, and the bias's."""
-    run, (order, inverse, offsets) = mm.run, plan
+    run, (_, inverse, offsets) = mm.run, plan
     grad_x, grad_gate_up, grad_bias = (grad.new_empty(0) for _ in range(3))
     if operand is not None:
         grad_x = run.combine(run.ragged_rows(operand, mm.stack(gate_up), offsets), inverse)
     if x is not None and isinstance(gate_up, Tensor):
-        rows, gathers = (x, plan.gathers()) if mm.fp8 else (run.spread(x, inverse, len(order)), None)
-        grad_gate_up = mm.weight_gradient(rows, grad, offsets, gate_up.mT, a_order=gathers).mT
+        rows, b = plan.rows_of(x), gate_up.mT
+        grad_gate_up = mm.weight_gradient(rows if mm.fp8 else mm.routed(rows, b), grad, offsets, b).mT
     if needs_bias:
         grad_bias = run.ragged_reduction(grad.new_ones(len(grad), 1), grad, offsets).squeeze(1)
     return grad_x, grad_gate_up, grad_bias

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from anymoe.formats.codes import Codes, Stack
+from anymoe.operands import Gathered, Operand, Scaled
 from anymoe.ops.backend import backend
-from anymoe.scaled import Operand, Scaled
 
 
 class Products(NamedTuple):
@@ -19,11 +19,18 @@ class Products(NamedTuple):
     run: ModuleType
     fp8: torch.dtype | None
 
-    def rows(self, x: Tensor, inverse: Tensor | None = None, count: int | None = None) -> Operand:
-        """The left operand of `ragged_rows`. With `inverse`, x holds tokens, which are copied into expert order."""
+    def rows(self, x: Tensor) -> Operand:
+        """The left operand of `ragged_rows`."""
+        return self.run.quantize_rows(x, self.fp8) if self.fp8 else x
+
+    def routed(self, rows: Gathered, b: Stack) -> Operand:
+        """The same from tokens, for a product with b. They are copied into expert order unless gathering them pays."""
+        (count, _), (groups, _, cols) = rows.shape, b.shape
         if self.fp8:
-            return self.run.quantize_rows(x, self.fp8, False, inverse, count)
-        return x if inverse is None else self.run.spread(x, inverse, count)
+            return self.run.quantize_rows(rows.tokens, self.fp8, False, rows.inverse, count)
+        if isinstance(b, Tensor) and self.run.gathers(rows.tokens, count // groups, cols):
+            return rows
+        return self.run.spread(rows.tokens, rows.inverse, count)
 
     def stack(self, b: Stack) -> Operand | Codes:
         """The right operand of `ragged_rows`, [G,K,N]. In FP8 it is contiguous along K, with scales [G,N]."""
@@ -37,23 +44,15 @@ class Products(NamedTuple):
         q, scales, _ = self.run.quantize_groups(b.reshape(G * K, N), offsets, self.fp8)
         return Scaled(q.unflatten(0, (G, K)), scales, b.dtype)
 
-    def weight_gradient(
-        self,
-        a: Tensor,
-        grad: Tensor,
-        offsets: Tensor,
-        b: Tensor,
-        a_order: Tensor | None = None,
-        grad_order: Tensor | None = None,
-    ) -> Tensor:
+    def weight_gradient(self, a: Operand, grad: Operand, offsets: Tensor, b: Tensor) -> Tensor:
         """The gradient of b in a grouped `a @ b`. It has b's memory order, which spares autograd a copy.
 
-        In FP8, an operand may be given as tokens with the order of their slots, and is gathered as it is quantized.
+        In FP8 the operands come unquantized, since this product needs other scales than `rows` gives.
         """
         if _is_transposed(b):
-            a, a_order, grad, grad_order = grad, grad_order, a, a_order
+            a, grad = grad, a
         if self.fp8:
-            c = self.run.ragged_reduction_fp8(a, a_order, grad, grad_order, offsets, self.fp8)
+            c = self.run.ragged_reduction_fp8(a, grad, offsets, self.fp8)
         else:
             c = self.run.ragged_reduction(a, grad, offsets)
         return c.mT if _is_transposed(b) else c

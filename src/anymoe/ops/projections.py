@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from anymoe.ops import passes
+from anymoe.ops.custom import custom_op
 from anymoe.ops.encoding import decode, put_together
 from anymoe.ops.passes import Plan
 from anymoe.ops.products import products
 
 
-@torch.library.custom_op("anymoe::sort", mutates_args=())
+@custom_op("sort")
 def sort(ids: Tensor, experts: int, fp8: bool, rows: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
     """The fields of a `Plan`. This is the first launch, so it is also where a GPU refuses FP8."""
     with products(ids, fp8) as mm:
@@ -31,7 +32,7 @@ def _(ids: Tensor, experts: int, fp8: bool, rows: int | None = None) -> tuple[Te
     return inverse.new_empty(ids.numel() if rows is None else rows), inverse, inverse.new_empty(experts + 1)
 
 
-@torch.library.custom_op("anymoe::project_up", mutates_args=())
+@custom_op("project_up")
 def project_up(
     x: Tensor,
     gate_up: Tensor,
@@ -46,13 +47,13 @@ def project_up(
     global_scales: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The pre-activation and the activation, by row."""
-    stack = put_together(gate_up, format, scales, global_scales)
+    plan, stack = Plan(order, inverse, offsets), put_together(gate_up, format, scales, global_scales)
     with products(x, fp8) as mm:
         if not activation:  # the caller's function will read every row
-            pre = mm.run.ragged_rows(mm.rows(x, inverse, len(order)), mm.stack(stack.mT), offsets, bias)
+            pre = mm.run.ragged_rows(mm.routed(plan.rows_of(x), stack.mT), mm.stack(stack.mT), offsets, bias)
             return mm.run.zero_tail(pre, offsets), x.new_empty(0)
         pre = x.new_empty(len(order), gate_up.shape[1])
-        return pre, passes.up(mm, Plan(order, inverse, offsets), x, stack, bias, decode(activation), pre)
+        return pre, passes.up(mm, plan, x, stack, bias, decode(activation), pre)
 
 
 @project_up.register_fake
@@ -62,7 +63,7 @@ def _(x: Tensor, gate_up: Tensor, bias: Tensor | None, order: Tensor, *rest: Any
     return x.new_empty(rows, width), x.new_empty(activated)
 
 
-@torch.library.custom_op("anymoe::project_up_backward", mutates_args=())
+@custom_op("project_up_backward")
 def _up_backward(
     grad: Tensor,
     x: Tensor | None,
@@ -110,7 +111,7 @@ def _differentiate_up(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | 
 project_up.register_autograd(_differentiate_up, setup_context=_save_up)
 
 
-@torch.library.custom_op("anymoe::project_down", mutates_args=())
+@custom_op("project_down")
 def project_down(
     pre: Tensor,
     weights: Tensor,
@@ -137,7 +138,7 @@ def _(pre: Tensor, weights: Tensor, down: Tensor, *_: Any) -> Tensor:
     return pre.new_empty(weights.shape[0], down.shape[1])
 
 
-@torch.library.custom_op("anymoe::project_down_backward", mutates_args=())
+@custom_op("project_down_backward")
 def _down_backward(
     grad: Tensor,
     pre: Tensor,

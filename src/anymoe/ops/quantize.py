@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anymoe.operands import DIALECTS, Scaled
 from anymoe.ops.arguments import FLOATS, INTEGERS, check_counts, check_integers, check_tensor, offsets_from_ends
 from anymoe.ops.backend import backend
-from anymoe.scaled import DIALECTS, Scaled
+from anymoe.ops.custom import custom_op
 
 
 def quantize_rows(x: Tensor, *, dtype: torch.dtype | None = None, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
@@ -101,7 +102,7 @@ def _dialect(name: str, dtype: torch.dtype | None, device: torch.device) -> torc
     return allowed[0] if dtype is None else dtype
 
 
-@torch.library.custom_op("anymoe::quantize_rows", mutates_args=())
+@custom_op("quantize_rows")
 def _quantize_rows(x: Tensor, fp8: torch.dtype, power_of_two: bool) -> tuple[Tensor, Tensor]:
     with backend(x) as run:
         q, scales, _ = run.quantize_rows(x, fp8, power_of_two)
@@ -113,7 +114,7 @@ def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[0], dtype=torch.float32), x.new_empty(x.shape, dtype=torch.uint8)
 
 
-@torch.library.custom_op("anymoe::quantize_groups", mutates_args=())
+@custom_op("quantize_groups")
 def _quantize_groups(x: Tensor, offs: Tensor, fp8: torch.dtype, power_of_two: bool) -> tuple[Tensor, Tensor]:
     """The groups cut dimension 0, and q comes back transposed."""
     with backend(x) as run:
@@ -126,7 +127,7 @@ def _(x: Tensor, offs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(offs.shape[0], x.shape[1], dtype=torch.float32), x.new_empty(x.T.shape, dtype=torch.uint8)
 
 
-@torch.library.custom_op("anymoe::scaled_grouped_mm", mutates_args=())
+@custom_op("scaled_grouped_mm")
 def _scaled_grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor, a_scales: Tensor, b_scales: Tensor, fp8: torch.dtype, dtype: torch.dtype
 ) -> Tensor:

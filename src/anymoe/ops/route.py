@@ -7,6 +7,7 @@ from torch import Tensor
 
 from anymoe.ops.arguments import FLOATS, check_integers, check_tensor
 from anymoe.ops.backend import backend
+from anymoe.ops.custom import custom_op
 
 MOST_EXPERTS = 8192  # one token's scores stay in registers
 
@@ -49,6 +50,8 @@ def route(
         raise ValueError(f"logits has {experts} experts, but must have from 1 to {MOST_EXPERTS}")
     if score not in ("softmax", "sigmoid"):
         raise ValueError(f"score is {score!r}, but must be 'softmax' or 'sigmoid'")
+    if scale is None or isinstance(scale, str):
+        raise TypeError(f"scale is {scale!r}, but must be a number")
     if group_score not in ("top2", "max"):
         raise ValueError(f"group_score is {group_score!r}, but must be 'top2' or 'max'")
     if groups < 1 or experts % groups:
@@ -67,7 +70,7 @@ def route(
     return ids, weights
 
 
-@torch.library.custom_op("anymoe::route", mutates_args=())
+@custom_op("route")
 def _route(
     logits: Tensor,
     bias: Tensor | None,

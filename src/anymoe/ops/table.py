@@ -86,6 +86,10 @@ def _decode(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Ca
     return _experts(shape, min(tokens, 4), dtype, device, trains=False)
 
 
+def _one_token(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    return _experts(replace(shape, transposed=False), min(tokens, 1), dtype, device, trains=False)
+
+
 def _packed(build: Callable[..., Call], format: str) -> Callable[..., Call]:
     """The same call on frozen weights. Widths that the format cannot hold are rounded up."""
 
@@ -142,6 +146,7 @@ OPERATORS = {
         Operator("experts", _experts),
         Operator("experts_prefill", functools.partial(_experts, trains=False)),
         Operator("experts_decode", _decode),
+        Operator("experts_one_token", _one_token),
         *(Operator(f"experts_{format}", _packed(_experts, format)) for format in FORMATS),
         *(Operator(f"experts_{format}_decode", _packed(_decode, format)) for format in FORMATS),
         Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),

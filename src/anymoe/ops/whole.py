@@ -6,16 +6,16 @@ from one node to another.
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from anymoe.ops import passes, plain
+from anymoe.ops import passes
+from anymoe.ops.custom import custom_op
 from anymoe.ops.encoding import decode, put_together
 from anymoe.ops.passes import Plan
 from anymoe.ops.products import products
 
 
-@torch.library.custom_op("anymoe::experts_forward_only", mutates_args=())
+@custom_op("experts_forward_only")
 def forward_only(
     x: Tensor,
     gate_up: Tensor,
@@ -39,12 +39,8 @@ def forward_only(
     first = put_together(gate_up, gate_up_format, gate_up_scales, gate_up_global_scales)
     second = put_together(down, down_format, down_scales, down_global_scales)
     with products(x, fp8) as mm:
-        if mm.run is not plain and not fp8:
-            operands = (x, ids, weights, first, gate_up_bias, second, down_bias, epilogue)
-            if not gate_up_format and not down_format and mm.run.few_rows_pay(ids.numel(), len(down)):
-                return mm.run.few_rows_experts(*operands)
-            if gate_up_format and down_format and mm.run.few_packed_pay(ids.numel(), first, second):
-                return mm.run.few_packed_experts(*operands)
+        if not fp8 and (few := mm.run.few_experts(ids, first, second)):
+            return few(x, ids, weights, first, gate_up_bias, second, down_bias, epilogue)
         order, *rest = mm.run.sort(ids, len(down))
         plan = Plan(order[:rows], *rest)
         activated = passes.up(mm, plan, x, first, gate_up_bias, epilogue, None)
@@ -56,7 +52,7 @@ def _(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op("anymoe::experts_fp8", mutates_args=())
+@custom_op("experts_fp8")
 def train_fp8(
     x: Tensor,
     gate_up: Tensor,
@@ -82,7 +78,7 @@ def _(x: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(order.shape[0], gate_up.shape[1])
 
 
-@torch.library.custom_op("anymoe::experts_fp8_backward", mutates_args=())
+@custom_op("experts_fp8_backward")
 def _backward(
     grad: Tensor,
     x: Tensor | None,

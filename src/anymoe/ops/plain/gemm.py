@@ -1,0 +1,88 @@
+"""The products. They are written with `out=`, which also keeps autocast from changing their dtype."""
+
+import itertools
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from anymoe.activation import Epilogue
+from anymoe.formats.codes import Codes, Stack, decode
+from anymoe.operands import Rows, Scaled
+from anymoe.ops.plain.activation import activate
+from anymoe.ops.plain.quantize import quantize_groups
+from anymoe.ops.plain.routing import spread
+
+
+def gathers(tokens: Tensor, rows: int, cols: int) -> bool:
+    return False
+
+
+def few_experts(ids: Tensor, gate_up: Stack, down: Stack) -> None:
+    """Few tokens take the same steps as many."""
+
+
+def _groups(offsets: Tensor) -> list[tuple[int, slice]]:
+    """The groups that have rows."""
+    bounds = itertools.pairwise(offsets.tolist())
+    return [(group, slice(start, end)) for group, (start, end) in enumerate(bounds) if end > start]
+
+
+def _scaled_rows(a: Scaled, b: Scaled, offsets: Tensor, bias: Tensor | None) -> Tensor:
+    c = a.scales.new_zeros(len(a.values), b.values.shape[2])
+    for group, rows in _groups(offsets):
+        torch.mm(a.values[rows].float(), b.values[group].float(), out=c[rows])
+        c[rows] = c[rows] * a.scales[rows, None] * b.scales[group] + (0 if bias is None else bias[group])
+    return c.to(a.dtype)
+
+
+def ragged_rows(a: Tensor | Scaled, b: Stack | Scaled, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+    if isinstance(a, Scaled) or isinstance(b, Scaled):
+        return _scaled_rows(cast(Scaled, a), cast(Scaled, b), offsets, bias)
+    c = a.new_zeros(len(a), b.shape[2])
+    for group, rows in _groups(offsets):
+        weights = decode(b.experts(group, group + 1), a.dtype)[0] if isinstance(b, Codes) else b[group]
+        if bias is None:
+            torch.mm(a[rows], weights, out=c[rows])
+        else:
+            torch.addmm(bias[group], a[rows], weights, out=c[rows])
+    return c
+
+
+def ragged_rows_activated(
+    a: Tensor | Scaled,
+    b: Stack | Scaled,
+    offsets: Tensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    pre: Tensor | None = None,
+) -> Tensor:
+    c = ragged_rows(a, b, offsets, bias)
+    if pre is not None:
+        pre.copy_(c)
+    return activate(c.float(), epilogue).to(c.dtype)
+
+
+def packed_linear(x: Tensor, weight: Codes) -> Tensor:
+    return torch.mm(x, decode(weight, x.dtype)[0].T, out=x.new_empty(len(x), weight.shape[1]))
+
+
+def ragged_reduction(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    c = a.new_zeros(len(offsets) - 1, a.shape[1], b.shape[1])
+    for group, rows in _groups(offsets):
+        torch.mm(a[rows].T, b[rows], out=c[group])
+    return c
+
+
+def ragged_reduction_fp8(a: Rows, b: Rows, offsets: Tensor, fp8: torch.dtype) -> Tensor:
+    left, right = (
+        quantize_groups(x if isinstance(x, Tensor) else spread(x.tokens, x.inverse, x.shape[0]), offsets, fp8)
+        for x in (a, b)
+    )
+    c = ragged_reduction(left.values.float(), right.values.float(), offsets)
+    return (c * left.scales[:, :, None] * right.scales[:, None, :]).to(left.dtype)
+
+
+def zero_tail(c: Tensor, offsets: Tensor) -> Tensor:
+    c[int(offsets[-1]) :] = 0
+    return c
