@@ -28,12 +28,9 @@ def test_error_of_packing(format, size):
 def test_fp4_rounds_to_nearest_and_ties_to_even(format):
     given = [6, 0.25, 0.26, 0.75, 1.25, 1.75, 2.5, 2.51, 3.5, 5, 5.01, -0.74, -1.3, -2.4, -4.9, -6]
     nearest = [6, 0, 0.5, 1, 1, 2, 2, 3, 4, 4, 6, -0.5, -1.5, -2, -4, -6]
-    packed = (
-        pack(torch.tensor([[given * 2]]) * 448, format)
-        if format == "nvfp4"
-        else pack(torch.tensor([[given * 2]]), format)
-    )
-    assert decoded(packed).flatten().tolist() == [value * (448 if format == "nvfp4" else 1) for value in nearest * 2]
+    scale = 448 if format == "nvfp4" else 1
+    packed = pack(torch.tensor([[given * 2]]) * scale, format)
+    assert decoded(packed).flatten().tolist() == [value * scale for value in nearest * 2]
 
 
 def test_zero_blocks_stay_zero(format):
@@ -58,10 +55,13 @@ def test_a_part_is_the_same_whether_cut_before_or_after_packing(format):
         packed.select(columns=slice(8, 128))
 
 
-def test_casting_a_model_leaves_the_scales_alone(format):
+@pytest.mark.parametrize("cast", [lambda m: m.half(), lambda m: m.type(torch.bfloat16)], ids=["half", "type"])
+def test_casting_a_model_leaves_the_codes_and_scales_alone(format, cast):
     packed = pack(torch.randn(2, 8, 64), format)
     before = packed.unpack(torch.float32)
-    assert torch.equal(torch.nn.Sequential(packed).half()[0].unpack(torch.float32), before)
+    assert torch.equal(cast(torch.nn.Sequential(packed))[0].unpack(torch.float32), before)
+    assert all(buffer.is_meta for buffer in packed.to("meta", torch.float16).buffers())
+    packed.check()
 
 
 def test_state_dict(format):
@@ -100,3 +100,10 @@ def test_parts_that_do_not_fit(arguments, message):
 def test_weights_that_cannot_be_packed(weight, message):
     with pytest.raises(ValueError, match=message):
         pack(weight, "nvfp4")
+
+
+def test_dtypes_that_cannot_be_packed_or_unpacked():
+    with pytest.raises(TypeError, match=r"weight is torch\.float8_e4m3fn"):
+        pack(torch.ones(1, 4, 32).to(torch.float8_e4m3fn), "nvfp4")
+    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
+        pack(torch.ones(1, 4, 32), "nvfp4").unpack(torch.int8)

@@ -212,6 +212,8 @@ def test_other_errors(base, tuned, tmp_path):
         (lambda: save_adapters(base, tmp_path / "a"), ValueError, "has no adapters to save"),
         (lambda: add_adapters(tuned, 2), ValueError, "0.experts.adapter exists already"),
         (lambda: add_adapters(base, 0), ValueError, "rank is 0"),
+        (lambda: add_adapters(base, 2, alpha="4"), ValueError, "alpha is '4'"),
+        (lambda: add_adapters(base, 2, dtype=torch.float8_e4m3fn), TypeError, "dtype is torch.float8_e4m3fn"),
         (lambda: add_adapters(torch.nn.Linear(2, 2), 2), ValueError, "Linear has no experts"),
     ]:
         with pytest.raises(error, match=message):

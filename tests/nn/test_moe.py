@@ -205,6 +205,8 @@ def test_builds_on_the_meta_device():
     with torch.device("meta"):
         layer = make(**EVERYTHING, bias=True)
     assert all(tensor.is_meta for tensor in (*layer.parameters(), *layer.buffers()))
+    x = torch.empty(3, H, device="meta")
+    assert step(layer, with_losses(layer), x)[0].shape == x.shape
     layer.to_empty(device="cpu")
     for tensor in (*layer.parameters(), *layer.buffers()):
         tensor.data.fill_(99)
@@ -219,6 +221,8 @@ def test_builds_on_the_meta_device():
         (lambda: MoE(H, 0, E, K), "intermediate is 0"),
         (lambda: make(shared_intermediate=-1), "shared_intermediate is -1"),
         (lambda: make(capacity_factor=0), "capacity_factor is 0.*None"),
+        (lambda: make(capacity_factor="1e0"), "capacity_factor is '1e0'"),
+        (lambda: Experts(H, 8, E)(torch.ones(3, H), torch.ones(3).int(), torch.ones(3)), r"ids .* \[\.\.\., k\]"),
         (lambda: make(activation="swigloo"), "activation is 'swigloo'"),
         (lambda: make(gated=False), "gated is False.*'swiglu'"),
         (
@@ -230,6 +234,18 @@ def test_builds_on_the_meta_device():
 def test_bad_arguments_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_inputs_of_the_wrong_type_are_named():
+    layer, x, ids = make(), torch.ones(1, H), torch.ones(1, K).int()
+    for call, message in [
+        (lambda: layer(x.tolist()), "x is a list"),
+        (lambda: layer.router(x.long()), "x has dtype torch.int64"),
+        (lambda: layer(x, ids=ids.tolist()), "ids is a list"),
+        (lambda: layer.experts(x, ids, None), "weights is a NoneType"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
 
 
 @pytest.mark.gpu

@@ -50,6 +50,8 @@ class Packed(nn.Module):
 
     def unpack(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The weights [E,N,K]."""
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype")
         out, stack = self.codes.new_empty(self.shape, dtype=dtype), self.as_codes()
         for expert in range(len(out)):  # one at a time, since decoding takes several times the memory
             out[expert : expert + 1] = decode(stack.experts(expert, expert + 1), dtype)
@@ -104,8 +106,8 @@ class Packed(nn.Module):
         return f"{self.format!r}, shape={list(self.shape)}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`.to(dtype)` leaves integers alone, so the fp32 scales pass through it as such."""
-        return super()._apply(lambda t: fn(t.view(torch.int32)).view(t.dtype) if t.is_floating_point() else fn(t))
+        """Of a cast, keep only the move."""
+        return super()._apply(lambda old: new if (new := fn(old)).dtype == old.dtype else old.to(new.device))
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)

@@ -50,8 +50,9 @@ def pack(weight: Tensor, format: str) -> Packed:
     Every row is packed on its own, so a part of the weights packs to the same bytes as it does within the whole.
     """
     kind = find_format(format)
-    if not isinstance(weight, Tensor) or not weight.is_floating_point():
-        raise TypeError(f"weight is {getattr(weight, 'dtype', type(weight).__name__)}, but must be a float tensor")
+    if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize < 2:
+        got = getattr(weight, "dtype", type(weight).__name__)
+        raise TypeError(f"weight is {got}, but must be a tensor of floats of 16 bits or more")
     if weight.ndim != 3 or not weight.numel():
         raise ValueError(f"weight has shape {list(weight.shape)}, but must be [E,N,K] and not empty")
     E, N, K = weight.shape

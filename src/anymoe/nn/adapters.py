@@ -1,15 +1,14 @@
 """Low-rank adapters on stacked experts, packed or not."""
 
-import math
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from anymoe.nn._arguments import check_sizes
+from anymoe.nn.arguments import check_factor, check_sizes
 from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, layout_of, stacks_of
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # how `torch.compile` and checkpointing hold a module
@@ -66,8 +65,24 @@ def _check_in_use(module: nn.Module, _: Any) -> None:
         raise ValueError(f"{type(module).__name__} has an adapter, which only anymoe runs; call anymoe.patch again")
 
 
-def _hosts(model: nn.Module) -> dict[str, tuple[nn.Module, torch.Size, torch.Size, torch.device]]:
-    """Each module of experts under its adapter's name, with its weights' shapes and device."""
+class _Host(NamedTuple):
+    """A module of experts, with its weights' shapes and device."""
+
+    module: nn.Module
+    gate_up: torch.Size
+    down: torch.Size
+    device: torch.device
+
+    @property
+    def adapter(self) -> nn.Module | None:
+        return getattr(self.module, ADAPTER, None)
+
+    def new_adapter(self, rank: int, scale: float, dtype: torch.dtype) -> Adapter:
+        return Adapter(self.gate_up, self.down, rank, scale, self.device, dtype)
+
+
+def _hosts(model: nn.Module) -> dict[str, _Host]:
+    """Each module of experts, under its adapter's name."""
     hosts = {}
     for name, (module, layout) in find_stacks(model).items():
         if hasattr(module, SHARDING):
@@ -77,7 +92,7 @@ def _hosts(model: nn.Module) -> dict[str, tuple[nn.Module, torch.Size, torch.Siz
             raise ValueError(
                 f"{name or 'the module'} is offloaded or on the meta device, but adapters need its weights"
             )
-        hosts[_key(model, name)] = module, gate_up.shape, down.shape, down.device
+        hosts[_key(model, name)] = _Host(module, gate_up.shape, down.shape, down.device)
     return hosts
 
 
@@ -92,19 +107,18 @@ def add_adapters(
         freeze: stop the gradients of every other parameter.
     """
     check_sizes(rank=rank)
-    if alpha is not None and not 0 < alpha < math.inf:
-        raise ValueError(f"alpha is {alpha}, but must be a positive finite number or None")
-    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
-        raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype")
+    check_factor("alpha", alpha)
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
+        raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype of 16 bits or more")
     hosts = _hosts(model)
-    for name, (module, *_) in hosts.items():
-        if hasattr(module, ADAPTER):
+    for name, host in hosts.items():
+        if host.adapter is not None:
             raise ValueError(f"{name} exists already; load_adapters replaces its values")
     scale = 1.0 if alpha is None else alpha / rank
-    adapters = [Adapter(gate_up, down, rank, scale, device, dtype) for _, gate_up, down, device in hosts.values()]
+    adapters = [(host.module, host.new_adapter(rank, scale, dtype)) for host in hosts.values()]
     if freeze:
         model.requires_grad_(False)
-    for (module, *_), adapter in zip(hosts.values(), adapters, strict=True):
+    for module, adapter in adapters:
         _attach(module, adapter)
 
 
@@ -112,9 +126,9 @@ def save_adapters(model: nn.Module, file: str | os.PathLike[str]) -> None:
     """Write the adapters, and nothing else of the model, as one safetensors file. Under FSDP2 all ranks call it."""
     tensors = {
         f"{name}.{part}": (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).contiguous()
-        for name, (module, *_) in _hosts(model).items()
-        if hasattr(module, ADAPTER)
-        for part, tensor in module.get_submodule(ADAPTER).state_dict().items()
+        for name, host in _hosts(model).items()
+        if host.adapter is not None
+        for part, tensor in host.adapter.state_dict().items()
     }
     if not tensors:
         raise ValueError(f"{type(model).__name__} has no adapters to save; add_adapters gives it some")
@@ -154,22 +168,22 @@ def load_adapters(model: nn.Module, file: str | os.PathLike[str], *, freeze: boo
     hosts, loaded = _hosts(model), []
     if stray := [key for key in saved if key.rpartition(".")[0] not in hosts]:
         raise ValueError(f"{file} holds {stray[0]}, but this model's adapters have names like {min(hosts)}.down_a")
-    for name, (module, gate_up, down, device) in hosts.items():
+    for name, host in hosts.items():
         state = {key.removeprefix(f"{name}."): saved[key] for key in saved if key.startswith(f"{name}.")}
-        adapter = getattr(module, ADAPTER, None)
+        adapter = host.adapter
         if not state and adapter is None:  # only some layers were adapted
             continue
         if adapter is None:
             like = state.get("down_a", torch.empty(0))
-            adapter = Adapter(gate_up, down, like.shape[1] if like.ndim == 3 else 1, 1.0, device, like.dtype)
+            adapter = host.new_adapter(like.shape[1] if like.ndim == 3 else 1, 1.0, like.dtype)
         needed = {part: list(tensor.shape) for part, tensor in adapter.state_dict().items()}
         for part in needed | state:
             got = list(state[part].shape) if part in state else "missing"
             if got != needed.get(part):
                 raise ValueError(f"{name}.{part} in {file} is {got}, but must be {needed.get(part, 'absent')}")
-        loaded.append((module, adapter, state))
+        loaded.append((host.module, adapter, state))
 
-    if freeze and not any(hasattr(module, ADAPTER) for module, *_ in hosts.values()):
+    if freeze and all(host.adapter is None for host in hosts.values()):
         model.requires_grad_(False)
     for module, adapter, state in loaded:
         adapter.load_state_dict(state)

@@ -1,18 +1,14 @@
 """The experts: the routed ones as stacked weights, and the shared one that sees every token."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
-from anymoe.activation import Activation, find_activation
-from anymoe.nn._arguments import check_sizes, flatten_choices, flatten_tokens
-from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
+from anymoe.activation import find_activation
+from anymoe.nn.arguments import check_sizes, check_tensors, flatten_choices, flatten_tokens
+from anymoe.nn.stacks import DESCRIBERS, AnyActivation, Layout, run_experts
 from anymoe.ops import plain
 from anymoe.ops.arguments import wants_fp8
 from anymoe.ops.encoding import as_epilogue
-
-AnyActivation = str | Activation | Callable[[Tensor], Tensor]
 
 
 def _projected_width(intermediate: int, activation: AnyActivation, gated: bool | None) -> int:
@@ -72,8 +68,11 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum [..., H] of the experts that ids [..., k] names for x [..., H]."""
-        top_k = ids.shape[-1] if ids.ndim else 1
+        check_tensors(ids=ids, weights=weights)
         tokens = flatten_tokens(x, self.hidden)
+        if ids.ndim != x.ndim:
+            raise ValueError(f"ids has shape {list(ids.shape)}, but must be [..., k] to go with x, {list(x.shape)}")
+        top_k = ids.shape[-1]
         ids, weights = flatten_choices("ids", ids, x, top_k), flatten_choices("weights", weights, x, top_k)
         y = run_experts(self, self._layout(), tokens, ids, weights)
         # As `matmul` ends: FSDP2 loses its hook on a view's in-place use.

@@ -1,15 +1,15 @@
 """The whole layer: router, routed experts and shared expert."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anymoe.nn._arguments import check_sizes
-from anymoe.nn._balance import over_capacity
-from anymoe.nn.experts import AnyActivation, Experts, SharedExpert
+from anymoe.nn.arguments import check_factor, check_sizes
+from anymoe.nn.balance import over_capacity
+from anymoe.nn.experts import Experts, SharedExpert
 from anymoe.nn.router import Router, Routing
+from anymoe.nn.stacks import AnyActivation
 
 
 class MoE(nn.Module):
@@ -52,8 +52,7 @@ class MoE(nn.Module):
         super().__init__()
         if shared_intermediate != 0:
             check_sizes(shared_intermediate=shared_intermediate)
-        if capacity_factor is not None and not 0 < capacity_factor < math.inf:
-            raise ValueError(f"capacity_factor is {capacity_factor}, but must be positive, or None to drop nothing")
+        check_factor("capacity_factor", capacity_factor)
         self.capacity_factor = capacity_factor
         self.router = Router(
             hidden,

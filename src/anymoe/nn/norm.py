@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from anymoe.nn._arguments import check_sizes
+from anymoe.nn.arguments import check_sizes, check_tokens
 from anymoe.ops.norm import WIDEST, add_rms_norm, check_eps, rms_norm
 
 
@@ -36,8 +36,7 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """The norm of x [..., H]; with a `residual`, the norm of their sum and the sum."""
-        if isinstance(x, Tensor) and x.shape[-1:] != (self.hidden,):
-            raise ValueError(f"x has shape {list(x.shape)}, but must have shape [..., {self.hidden}]")
+        check_tokens(x, self.hidden)
         if residual is None:
             return rms_norm(x, self.weight, self.eps)
         return add_rms_norm(x, residual, self.weight, self.eps)

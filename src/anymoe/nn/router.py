@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anymoe.nn._arguments import check_sizes, flatten_choices, flatten_tokens
-from anymoe.nn._balance import add_load, balance_loss, count, z_loss
+from anymoe.nn.arguments import check_sizes, check_tensors, flatten_choices, flatten_tokens
+from anymoe.nn.balance import add_load, balance_loss, count, z_loss
+from anymoe.ops.arguments import INTEGERS
 from anymoe.ops.route import route
 
 
@@ -29,7 +30,7 @@ class _Logits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):  # autocast refuses "meta"
             return F.linear(x.float(), weight.float())
 
     @staticmethod
@@ -98,7 +99,8 @@ class Router(nn.Module):
         if ids is None:
             ids, weights = self._choose(logits, self.selection_bias)
         else:
-            if ids.is_floating_point() or ids.dtype == torch.bool:
+            check_tensors(ids=ids)
+            if ids.dtype not in INTEGERS:
                 raise ValueError(f"ids has dtype {ids.dtype}, but must have an integer dtype")
             ids = flatten_choices("ids", ids, x, self.top_k).long()
             weights = self._weigh(logits, ids)

@@ -15,11 +15,13 @@ from anymoe.ops.experts import experts
 ADAPTER = "adapter"  # a child module, called with x for the keywords of `anymoe.experts`
 SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights)
 
+AnyActivation = str | Activation | Callable[[Tensor], Tensor]
+
 
 class Layout(NamedTuple):
     """How a module holds its experts, and what they compute."""
 
-    activation: str | Activation | Callable[[Tensor], Tensor]
+    activation: AnyActivation
     gated: bool
     first: str = "gate_up_proj"  # the second projection is "down_proj", and a bias is "<projection>_bias"
     biased: bool = False
@@ -50,7 +52,7 @@ def layout_of(module: nn.Module) -> Layout | None:
 def find_stacks(model: nn.Module) -> dict[str, tuple[nn.Module, Layout]]:
     """Every module of experts that runs on anymoe, by name."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"got a {type(model).__name__}, but need a torch.nn.Module")
+        raise TypeError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module")
     found = {name: (module, layout) for name, module in model.named_modules() if (layout := layout_of(module))}
     if not found:
         raise ValueError(
