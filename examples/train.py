@@ -146,15 +146,16 @@ def train(
     text: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A UTF-8 file; read whole.")] = None,
     checkpoints: Annotated[Path | None, typer.Option(file_okay=False, help="Where to save and resume.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="In all, earlier runs included.")] = 300,
-    save_every: Annotated[int, typer.Option(min=1)] = 100,
+    save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 100,
     batch: Annotated[int, typer.Option(min=1, help="Sequences a step, over all ranks.")] = 24,
-    context: Annotated[int, typer.Option(min=1)] = 128,
+    context: Annotated[int, typer.Option(min=1, help="Bytes in a sequence.")] = 128,
     width: Annotated[int, typer.Option(min=16, help="A multiple of 16.")] = 128,
     layers: Annotated[int, typer.Option(min=1)] = 2,
     expert_ranks: Annotated[int | None, typer.Option(min=1, help="By default, as many as divide the experts.")] = None,
-    fp8: bool = False,
+    fp8: Annotated[bool, typer.Option(help="Run the routed experts in FP8.")] = False,
     recompute: Annotated[bool, typer.Option(help="Activation checkpointing.")] = False,
 ) -> dict[int, float]:
+    """Train a small MoE model to predict the bytes of a text, alone or under torchrun."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     expert_ranks = expert_ranks or math.gcd(ranks, EXPERTS)
     needs = {"--batch": (batch, ranks), "--width": (width, 16)}

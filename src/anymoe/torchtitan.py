@@ -21,7 +21,7 @@ from anymoe.ops.norm import rms_norm as run_norm
 from anymoe.ops.projections import sort
 from anymoe.parallel.dispatch import collect, dispatch
 from anymoe.parallel.headers import DEFAULT_TIMEOUT
-from anymoe.parallel.link import Link
+from anymoe.parallel.link import Link, check_capacity
 
 if torchtitan.__version__ != "0.4.0":  # its hooks change from one release to the next
     raise ImportError(f"torchtitan is {torchtitan.__version__}, but anymoe's overrides need 0.4.0")
@@ -153,6 +153,7 @@ def dispatcher(
     config: Any, transport: str = "auto", capacity: int | None = None, timeout: float = DEFAULT_TIMEOUT
 ) -> Any:
     """For any kind of experts. The options are those of `shard_experts`."""
+    check_capacity(capacity)
     return derive(config, _Dispatcher.Config, transport=transport, capacity=capacity, timeout=timeout)
 
 

@@ -44,7 +44,9 @@ def there_and_back(device, transport):
     )
     x, weight = (t[rank].detach().to(device).requires_grad_() for t in (xs, weights))
     with poisoned():
-        out, splits, out_ids, out_weight = exchange(x, matrix[rank].int().to(device), ids[rank].to(device), weight)
+        out, splits, out_ids, out_weight = exchange(
+            x, matrix[rank].to(device, torch.uint32), ids[rank].to(device), weight
+        )
         back, back_splits = exchange.reverse(out * out_weight[:, None] * (rank + 2), splits, rows=len(x))
         back.backward(upstream[rank].to(device))
     exchange.check()

@@ -105,6 +105,7 @@ def test_the_limits_of_the_way_back(device, transport):
 
 def badly_made():
     rank = dist.get_rank()
+    assert "get_group()" in error_of(make, "cpu", "auto", group=dist.DeviceMesh.from_group(dist.group.WORLD, "cpu"))
     changes = [{"width": 8 + rank}, {"dtype": [torch.half, torch.bfloat16][rank]}, {"max_rows": -1}, {"width": 0}]
     errors = [error_of(make, "cpu", "auto", **change) for change in (*changes, {"timeout": 0})]
     return [*errors, error_of(make, "cpu", "nvlink"), error_of(make("cpu", "collective"), torch.ones(2, 8), [1, 1])]

@@ -124,10 +124,12 @@ def refuse():
     from torchtitan.models.deepseek_v3.flavors import build_model_config
 
     config = build_model_config("debugmodel", parallelism=ParallelismConfig())
+    with pytest.raises(ValueError, match="capacity is 0"):
+        apply_overrides(OverrideConfig(imports=[("anymoe.torchtitan.dispatcher", {"capacity": 0})]), config)
     config.layers[1].feed_forward.routed_experts.activation_fn = ClampedSwiGLU.Config()
     with pytest.raises(ValueError, match=r"activation_fn is a ClampedSwiGLU\.Config"):
         apply_overrides(OverrideConfig(imports=["anymoe.torchtitan.experts"]), config)
 
 
-def test_experts_with_another_formula_are_refused():
+def test_a_bad_capacity_and_experts_with_another_formula_are_refused():
     ranks.run(2, refuse)

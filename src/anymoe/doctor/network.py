@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.doctor.report import Report, summary
-from anymoe.parallel.connect import gather
+from anymoe.parallel.agreement import gather
 from anymoe.parallel.exchange import AllToAllV
 
 _WIDTH, _REPEATS = 1024, 5

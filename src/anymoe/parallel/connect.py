@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anymoe.parallel.agreement import gather
 from anymoe.parallel.headers import Settings
 
 if TYPE_CHECKING:  # it imports Triton
@@ -25,15 +26,6 @@ _MOST_RANKS = 64  # the handshake holds the whole matrix of splits in one progra
 
 class Unavailable(Exception):
     """Why the peer transport cannot work. All ranks raise it together."""
-
-
-def gather(group: dist.ProcessGroup, device: torch.device, value: Any) -> list[Any]:
-    """Each rank's value."""
-    values = [None] * group.size()
-    # NCCL sends objects through the current device, and gloo's threads cannot write to inference tensors.
-    with torch.accelerator.device_index(device.index), torch.inference_mode(False), torch.device("cpu"):
-        dist.all_gather_object(values, value, group)
-    return values
 
 
 def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) -> "Peer":

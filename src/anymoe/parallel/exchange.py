@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.distributed.device_mesh import DeviceMesh
 
 from anymoe.parallel.headers import DEFAULT_TIMEOUT, Settings
 from anymoe.parallel.operator import TRANSPORTS, operator_for
@@ -45,10 +46,9 @@ class AllToAllV:
     ) -> None:
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):
-            raise ValueError(
-                f"group is {group!r}, but must be a process group that this rank is in: start with torchrun and call "
-                "torch.distributed.init_process_group first"
-            )
+            advice = "start with torchrun and call torch.distributed.init_process_group first"
+            advice = "pass mesh.get_group()" if isinstance(group, DeviceMesh) else advice
+            raise ValueError(f"group is {group!r}, but must be a process group that this rank is in: {advice}")
         self._max_rows, device = max_rows, torch.empty(0, device=device).device
         settings = Settings(max_rows, width, dtype, extra_bytes, timeout)
         self._transport, self.reason = open_transport(group, settings, device, transport)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anymoe.ops.arguments import INTEGERS
+
 UNLIMITED, DEFAULT_TIMEOUT = 2**48, 300.0
 _DTYPES = sorted({dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}, key=str)
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _COMPLAINTS = {
     "ndim": "x has {value} dimensions, but must have 2",
     "width": "x has width {value}, but must have the exchange's, {settings.width}",
@@ -72,7 +73,7 @@ def _complain(
         return "device", 0
     if splits.shape != (world,):
         return ("splits_size", len(splits)) if splits.ndim == 1 else ("splits_ndim", splits.ndim)
-    if splits.dtype not in _INTEGERS:
+    if splits.dtype not in INTEGERS:
         return "splits_dtype", _DTYPES.index(splits.dtype)
     for extra in extras:
         if extra.shape[:1] != x.shape[:1]:

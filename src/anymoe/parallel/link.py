@@ -22,6 +22,11 @@ _numbers = itertools.count()
 LINKS: weakref.WeakValueDictionary[str, "Link"] = weakref.WeakValueDictionary()
 
 
+def check_capacity(capacity: int | None) -> None:
+    if capacity is not None and (type(capacity) is not int or capacity < 1):
+        raise ValueError(f"capacity is {capacity!r}, but must be a positive integer or None")
+
+
 class Link:
     """One transport, and so one buffer, for all layers. `width` and `dtype` are of the widest token."""
 

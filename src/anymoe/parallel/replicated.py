@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.parallel.connect import gather
+from anymoe.parallel.agreement import gather
 from anymoe.parallel.link import LINKS, Link
 from anymoe.parallel.ordering import collective_op
 

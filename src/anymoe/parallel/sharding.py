@@ -1,23 +1,18 @@
 """`shard_experts`: spreads a model's experts over the ranks of a mesh."""
 
-import dataclasses
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from anymoe.formats import Packed
-from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, Stacks, find_stacks, run_stacks, stacks_of
-from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_tensor
-from anymoe.parallel.connect import gather
-from anymoe.parallel.dispatch import collect, dispatch
+from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, find_stacks, stacks_of
+from anymoe.parallel.agreement import agree
 from anymoe.parallel.headers import DEFAULT_TIMEOUT
-from anymoe.parallel.link import Link
-from anymoe.parallel.ordering import keep_order
-from anymoe.parallel.replicated import check_same_tokens, sum_gradient, sum_over_ranks
+from anymoe.parallel.link import Link, check_capacity
+from anymoe.parallel.sharded import Sharding
 from anymoe.parallel.shares import Cut, Halves, Read, attributes_of, make_share, plan_cuts
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -71,7 +66,7 @@ def shard_experts(
     except ValueError as error:
         problem = str(error)
     downs = {name: stacks_of(*entry).down for name, entry in found.items()}
-    _agree(group, device, problem, options | {"the experts' shapes": [list(down.shape) for down in downs.values()]})
+    agree(group, device, options | {"the experts' shape": [list(down.shape) for down in downs.values()]}, problem)
 
     link = None
     if mesh.size() > 1 or transport != "auto":  # a rank that is alone has nothing to exchange, unless it is told to
@@ -105,8 +100,7 @@ def _check_options(split: str, gradients: str, capacity: int | None) -> None:
         raise ValueError(f"split is {split!r}, but must be 'experts' or 'intermediate'")
     if gradients not in ("mean", "sum"):
         raise ValueError(f"gradients is {gradients!r}, but must be 'mean' or 'sum'")
-    if capacity is not None and (type(capacity) is not int or capacity < 1):
-        raise ValueError(f"capacity is {capacity!r}, but must be a positive integer or None")
+    check_capacity(capacity)
 
 
 def _check_module(name: str, module: nn.Module, layout: Layout) -> None:
@@ -121,82 +115,11 @@ def _check_module(name: str, module: nn.Module, layout: Layout) -> None:
             raise ValueError(f"{name}'s activation has parameters to train, but that of sharded experts must have none")
 
 
-def _agree(group: dist.ProcessGroup, device: torch.device, problem: str | None, given: dict[str, Any]) -> None:
-    """A rank that raised by itself would leave the others waiting."""
-    answers = gather(group, device, (problem, given))
-    for rank, (problem, theirs) in enumerate(answers):
-        if problem:
-            raise ValueError(problem)
-        for name, first in answers[0][1].items():
-            if theirs[name] != first:
-                raise ValueError(f"ranks must agree on {name}, but 0 has {first!r} and {rank} has {theirs[name]!r}")
-
-
 def _make_shares(
     module: nn.Module, layout: Layout, cuts: dict[str, Cut], mesh: DeviceMesh, read: Read | None
 ) -> dict[str, nn.Parameter | Packed]:
     frozen = any(isinstance(stack, Packed) for stack in stacks_of(module, layout))
     return {attribute: make_share(module, attribute, cut, mesh, frozen, read) for attribute, cut in cuts.items()}
-
-
-@dataclasses.dataclass
-class Sharding:
-    """Runs a sharded module's experts."""
-
-    link: Link | None
-    experts: int  # in all
-    held: int  # on this rank
-    split: str
-    replicated: bool
-    divisor: int  # of the experts' gradients
-    halves: Halves
-    compared: bool = False  # whether the ranks' tokens have been found the same
-
-    def __call__(self, module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        stacks, link = self._local(module, layout), self.link
-        if link is None:
-            return run_stacks(stacks, layout, x, ids, weights)
-        x = autocast(x)
-        check_tensor("x", x, ("T", stacks.down.shape[1]), FLOATS)
-        check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
-        check_tensor("weights", weights, ids.shape, FLOATS, x)
-        if self.replicated or self.split == "intermediate":
-            return self._run_part(link, stacks, layout, x, ids, weights)
-        anchor = next((stack for stack in stacks if isinstance(stack, Tensor) and stack.requires_grad), None)
-        came = dispatch(link, x, ids, weights, self.held, anchor, self.divisor)
-        results = run_stacks(stacks, layout, came.rows, came.ids, came.weights, _rows=came.slots.shape[0])
-        return collect(link, results, came.inverse, came.sent, came.received, self.divisor)
-
-    def _local(self, module: nn.Module, layout: Layout) -> Stacks:
-        dims = [(getattr(module, attribute), dim) for attribute, dim in self.halves.dims.items()]
-        if not torch.compiler.is_compiling():
-            self.halves.check()
-
-        def local(weight: Any) -> Any:
-            share = weight.to_local() if isinstance(weight, DTensor) else weight
-            return next((share.flatten(dim, dim + 1) for halved, dim in dims if halved is weight), share)
-
-        stacks = stacks_of(module, layout, local)
-        if stacks.down.shape[0] != self.held:
-            raise RuntimeError(
-                f"this rank holds {stacks.down.shape[0]} experts, but must hold {self.held}: under FSDP2, call the "
-                "module that was given to fully_shard"
-            )
-        return stacks
-
-    def _run_part(self, link: Link, stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            keep_order()
-        elif not (self.compared or (x.is_cuda and torch.cuda.is_current_stream_capturing())):
-            check_same_tokens(x, link)
-            self.compared = True
-        if self.split == "experts":
-            ids = ids.long() - link.rank * self.held
-        elif stacks.down_bias is not None:  # only one rank adds it
-            bias = sum_gradient(stacks.down_bias, link)
-            stacks = stacks._replace(down_bias=bias * link.is_first)
-        part = run_stacks(stacks, layout, sum_gradient(x, link), ids, sum_gradient(weights, link))
-        return sum_over_ranks(part, link.name)
 
 
 def check(module: nn.Module) -> None:

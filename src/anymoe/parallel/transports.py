@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anymoe.parallel.agreement import agree, gather
 from anymoe.parallel.collective import Collective
-from anymoe.parallel.connect import Unavailable, connect, gather
+from anymoe.parallel.connect import Unavailable, connect
 from anymoe.parallel.headers import Settings
 
 _log = logging.getLogger("anymoe")
@@ -38,8 +39,7 @@ def open_transport(
 ) -> tuple[Transport, str]:
     """The transport that all ranks take, and why."""
     given = {**dataclasses.asdict(settings), "transport": asked, "device": device.type}
-    answers = gather(group, device, (given, uuid.uuid4().hex))
-    _validate([arguments for arguments, _ in answers])
+    agree(group, device, given, _problem(given))
     reason = "it was asked for"
     if asked != "collective":
         try:
@@ -50,27 +50,20 @@ def open_transport(
             reason = str(error)
             if group.rank() == 0:
                 _log.warning("anymoe: exchanging rows by the collective transport: %s", error)
-    return Collective(group, settings, device, key=answers[0][1]), reason
+    return Collective(group, settings, device, key=gather(group, device, uuid.uuid4().hex)[0]), reason
 
 
-def _validate(given: list[dict[str, Any]]) -> None:
-    """Every rank judges every rank's arguments, so all raise or none does."""
-    for rank, arguments in enumerate(given):
-        for name, value in arguments.items():
-            if repr(value) != repr(first := given[0][name]) and value != first:
-                raise ValueError(f"{name} is {first!r} on rank 0 and {value!r} on rank {rank}, but must be the same")
-    mine = given[0]
+def _problem(given: dict[str, Any]) -> str | None:
     wanted = {
-        "max_rows": (mine["max_rows"] is None or _whole(mine["max_rows"], 0), "None or an integer of at least 0"),
-        "width": (_whole(mine["width"], 1), "an integer of at least 1"),
-        "extra_bytes": (_whole(mine["extra_bytes"], 0), "an integer of at least 0"),
-        "dtype": (isinstance(mine["dtype"], torch.dtype), "a torch.dtype"),
-        "timeout": (isinstance(mine["timeout"], int | float) and 0.001 <= mine["timeout"] <= 1e6, "0.001 to 1e6 s"),
-        "transport": (mine["transport"] in ("auto", "peer", "collective"), "'auto', 'peer' or 'collective'"),
+        "max_rows": (given["max_rows"] is None or _whole(given["max_rows"], 0), "None or an integer of at least 0"),
+        "width": (_whole(given["width"], 1), "an integer of at least 1"),
+        "extra_bytes": (_whole(given["extra_bytes"], 0), "an integer of at least 0"),
+        "dtype": (isinstance(given["dtype"], torch.dtype), "a torch.dtype"),
+        "timeout": (isinstance(given["timeout"], int | float) and 0.001 <= given["timeout"] <= 1e6, "0.001 to 1e6 s"),
+        "transport": (given["transport"] in ("auto", "peer", "collective"), "'auto', 'peer' or 'collective'"),
     }
-    for name, (right, need) in wanted.items():
-        if not right:
-            raise ValueError(f"{name} is {mine[name]!r}, but must be {need}")
+    wrong = (f"{name} is {given[name]!r}, but must be {need}" for name, (right, need) in wanted.items() if not right)
+    return next(wrong, None)
 
 
 def _whole(value: Any, least: int) -> bool:
