@@ -1,9 +1,12 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
+from typer.testing import CliRunner
 
 import anymoe
+from anymoe.cli import app
 from anymoe.targets import TARGETS, find_target
 
 
@@ -46,6 +49,14 @@ print(y.unique().item(), x.grad.unique().item())
 def test_every_public_name_loads():
     assert all(getattr(anymoe, name) is not None for name in dir(anymoe))
     assert not hasattr(anymoe, "missing")
+
+
+def test_the_command_shows_its_version():
+    assert CliRunner().invoke(app, ["--version"]).stdout == f"anymoe {version('anymoe')}\n"
+
+
+def test_help_spells_options_out_at_80_columns():
+    assert "--repetition-penalty" in CliRunner().invoke(app, ["generate", "-h"], env={"COLUMNS": "80"}).stdout
 
 
 def test_targets_are_found_by_architecture_or_product():

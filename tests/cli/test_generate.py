@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 
 import anymoe
 from anymoe.cli import app
+from anymoe.models.opening import Source
 
 WORDS = ["<end>", "user", "assistant", "[bold]", *(f"w{i}" for i in range(60))]
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}{{ ' assistant' if add_generation_prompt }}"
@@ -104,6 +106,18 @@ def test_adapters_change_the_answer(saved, tmp_path):
     assert "CUDA graphs" not in result.stderr
 
 
+def test_the_tokenizer_keeps_spaces_before_punctuation(tmp_path):
+    save_tokenizer(tmp_path, None, clean_up_tokenization_spaces=True, additional_special_tokens=["?"])
+    tokenizer = Source(str(tmp_path)).tokenizer()
+    assert tokenizer.decode(tokenizer.encode("w1 ?")) == "w1 ?"
+
+
+def test_a_package_that_the_model_needs_is_one_clear_error(saved, monkeypatch):
+    monkeypatch.setattr("anymoe.models.opening.load", mock.Mock(side_effect=ImportError("it needs flash_attn")))
+    result = generate(saved[0], "w1")
+    assert (result.exit_code, result.stderr) == (1, "error: it needs flash_attn\n")
+
+
 @pytest.mark.parametrize("flag", ["--adapters", "--device-map"])
 def test_torchrun_refuses_what_sharding_cannot_do(saved, monkeypatch, flag):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
@@ -165,6 +179,12 @@ def test_torchrun_shards_packed_experts_and_prints_one_answer(saved, ranks):
             "LlamaForCausalLM has no experts",
         ),
         (save_model, "{folder}", "tokenizer"),
+        (save_model, "{folder}/config.json", "is a file, but must be the checkpoint's folder"),
+        (
+            lambda folder: (save_model(folder), (folder / "tokenizer_config.json").write_text("{")),
+            "{folder}",
+            "tokenizer_config.json must be JSON",
+        ),
     ],
 )
 def test_an_unusable_model_is_one_clear_error(tmp_path, prepare, name, message):

@@ -69,6 +69,49 @@ def test_a_cut_file_is_an_error(folder):
         anymoe.load(folder)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_that_transformers_cannot_parse_is_named(folder, encoding):
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding)
+    with pytest.raises(OSError, match=r"/config\.json must be JSON, saved as UTF-8 without a byte order mark"):
+        anymoe.load(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_generation_config_counts_however_it_was_saved(folder, encoding):
+    file = folder / "generation_config.json"
+    file.write_text('{\n"eos_token_id": [5, 7]}', encoding, newline="\r\n")
+    assert anymoe.load(folder).generation_config.eos_token_id == [5, 7]
+    given = transformers.GenerationConfig(eos_token_id=3)
+    assert anymoe.load(folder, generation_config=given).generation_config.eos_token_id == 3
+    for damaged in ('{"eos_token_id": [5,', "[5, 7]"):
+        file.write_text(damaged, encoding)
+        with pytest.raises(OSError, match=r"/generation_config\.json must be JSON"):
+            anymoe.load(folder)
+
+
+@pytest.mark.parametrize(("changes", "named"), [({"hidden_size": "32"}, "hidden_size"), ({"dtype": "bf16"}, "bf16")])
+def test_a_bad_field_of_the_config_is_named(folder, changes, named):
+    edit_config(folder, **changes)
+    with pytest.raises(ValueError, match=f"config that transformers refuses.*{named}"):
+        anymoe.load(folder)
+
+
+def test_an_unknown_activation_is_named(folder):
+    edit_config(folder, hidden_act="swish2")
+    with pytest.raises(ValueError, match="names 'swish2'"):
+        anymoe.load(folder)
+
+
+def test_a_name_that_the_hub_does_not_give_is_repeated(tmp_path):
+    with pytest.raises(OSError, match="owner/model is not a folder, and cannot be read from the hub"):
+        anymoe.load("owner/model", local_files_only=True, cache_dir=tmp_path)
+
+
+def test_an_argument_of_patch_is_refused_before_anything_is_read(tmp_path):
+    with pytest.raises(TypeError, match=r"precision; give it to anymoe\.patch"):
+        anymoe.load(tmp_path, precision="fp8_rowwise")
+
+
 def test_pickled_weights_load_only_when_asked_for(folder):
     tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
     torch.save(tensors, folder / "pytorch_model.bin")

@@ -29,17 +29,17 @@ def bench(
     dtype: Literal["bfloat16", "float16", "float32"] = "bfloat16",
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Time the experts' forward pass, training step and decoding here, beside PyTorch's grouped_mm.
+    """Time the experts here, beside PyTorch's grouped_mm.
 
-    Results are compared before they are timed. Exits with 1 if they disagree.
+    It times the forward pass, the training step and decoding. Results are compared first: exits with 1 if they differ.
     """
     from anymoe.model_config import find_shape
 
-    sizes = {"hidden": hidden, "intermediate": intermediate, "experts": experts, "top_k": top_k}
     try:
         shape = find_shape(model)
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--model") from error
+    sizes = {"hidden": hidden, "intermediate": intermediate, "experts": experts, "top_k": top_k}
     sizes = {name: size or getattr(shape, name) for name, size in sizes.items()}
     shape = dataclasses.replace(shape, **sizes)  # type: ignore[arg-type]
     if shape.top_k > shape.experts:
@@ -59,6 +59,8 @@ def bench(
     runs = []
     try:
         for operator, compare, count in plan:
+            stage = "training" if compare is compare_training else "decoding"
+            typer.echo(f"Timing {stage} on {device}, tokens: {count}", err=True)
             runs.append((count, compare(both, OPERATORS[operator].build(shape, count, getattr(torch, dtype), device))))
     except (RuntimeError, ValueError) as error:
         typer.echo(f"error: {str(error).splitlines()[0]}", err=True)

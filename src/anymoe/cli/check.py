@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from anymoe.cli.options import one_line_errors
+
 if TYPE_CHECKING:
     import torch
 
@@ -46,7 +48,7 @@ def check(
     from anymoe.model_config import find_shape
 
     errors = Console(stderr=True)
-    try:
+    with one_line_errors(status=2):
         subject: Any = code
         if code is None:
             shape = find_shape(_MODEL if model is None else model)
@@ -58,9 +60,6 @@ def check(
             report = run_with_progress(
                 subject, target, strict, timeout, lambda name, done: bar.update(task, description=name, completed=done)
             )
-    except (ValueError, OSError) as error:
-        typer.echo(f"error: {error}", err=True)
-        raise typer.Exit(2) from error
     if as_json:
         typer.echo(report.to_json())
     else:

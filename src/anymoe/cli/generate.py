@@ -49,7 +49,10 @@ def generate(
     trust_remote_code: TrustRemoteCode = False,
     cuda_graphs: CudaGraphs = True,
 ) -> None:
-    """Answer a prompt with an MoE model, greedily unless told to sample. Under torchrun, its experts are sharded."""
+    """Answer a prompt with an MoE model.
+
+    Decoding is greedy unless an option asks for sampling. Under torchrun, the experts are sharded.
+    """
     if not prompt.strip():
         raise typer.BadParameter("it is empty, but must hold some text", param_hint="PROMPT")
 
@@ -57,7 +60,7 @@ def generate(
     from anymoe.models.opening import Source
     from anymoe.models.sampling import Sampling
 
-    source = Source(model, quantize and quantize.value, adapters, device_map, trust_remote_code, cuda_graphs)
+    source = Source(model, quantize, adapters, device_map, trust_remote_code, cuda_graphs)
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty)
     with one_line_errors():
         timing = answer(source, prompt, max_new_tokens, sampling, system=system, seed=seed)

@@ -1,23 +1,17 @@
-"""What `generate` and `serve` share."""
+"""What the commands share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from os import environ
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-
-class Format(StrEnum):
-    nvfp4 = "nvfp4"
-    mxfp4 = "mxfp4"
-    fp8_block = "fp8_block"
-
-
 Model = Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")]
-Quantize = Annotated[Format | None, typer.Option(help="Pack a 16-bit model's experts while it loads.")]
+Quantize = Annotated[
+    Literal["nvfp4", "mxfp4", "fp8_block"] | None, typer.Option(help="Pack a 16-bit model's experts while it loads.")
+]
 Adapters = Annotated[
     Path | None, typer.Option(exists=True, dir_okay=False, help="A file that anymoe.nn.save_adapters wrote.")
 ]
@@ -30,13 +24,13 @@ CudaGraphs = Annotated[bool, typer.Option(help="On a GPU, decode in CUDA graphs 
 
 
 @contextmanager
-def one_line_errors() -> Iterator[None]:
-    """A fault in what the user gave is a line on stderr and exit status 1."""
+def one_line_errors(status: int = 1) -> Iterator[None]:
+    """A fault in what the user gave or installed is a line on stderr, and this exit status."""
     try:
         yield
     except BrokenPipeError:  # the reader has left, as `head` does: typer ends quietly
         raise
-    except (OSError, ValueError, MemoryError) as error:
+    except (OSError, ValueError, MemoryError, ImportError) as error:
         rank = f" on rank {environ['RANK']}" if "TORCHELASTIC_RUN_ID" in environ else ""
         typer.echo(f"error{rank}: {error}", err=True)
-        raise typer.Exit(1) from error
+        raise typer.Exit(status) from error

@@ -24,7 +24,7 @@ def serve(
         raise typer.BadParameter("it is empty, but must be an address", param_hint="--host")
     with one_line_errors():
         if missing := [name for name in ("fastapi", "uvicorn", "openai", "pydantic") if not find_spec(name)]:
-            raise OSError(f"serve needs {', '.join(missing)}: in anymoe's clone, pip install '.[serve]'")
+            raise ImportError(f"serve needs {', '.join(missing)}: in anymoe's clone, pip install '.[serve]'")
         try:  # before the model loads, which can take minutes
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except OSError as error:
@@ -34,7 +34,7 @@ def serve(
             from anymoe.models.opening import Source
             from anymoe.models.serving import build
 
-            source = Source(model, quantize and quantize.value, adapters, device_map, trust_remote_code, cuda_graphs)
+            source = Source(model, quantize, adapters, device_map, trust_remote_code, cuda_graphs)
             server, shown = build(source), f"[{host}]" if ":" in host else host
             typer.echo(f"Serving {model} at http://{shown}:{listener.getsockname()[1]}/v1", err=True)
             server.run(sockets=[listener])

@@ -34,7 +34,7 @@ class Loader(_Base):
         try:
             tokenizer = self.source.tokenizer()
             model = self.source.model(tokenizer)
-        except (OSError, ValueError, MemoryError):
+        except (OSError, ValueError, MemoryError, ImportError):
             logging.getLogger("transformers.cli").setLevel(logging.CRITICAL)  # the command prints it, with no trace
             raise
         decoder = Decoder(model, graphs=self.source.graphs)

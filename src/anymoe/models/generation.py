@@ -31,7 +31,7 @@ class Timing:
 
 class _TimedStreamer(TextStreamer):
     def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.times: list[float] = []  # of the prompt, then of each new token
 
     def put(self, value: Tensor) -> None:

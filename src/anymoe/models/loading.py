@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
@@ -56,26 +57,27 @@ def load(
     for name in ("experts_implementation", "ignore_mismatched_sizes", "output_loading_info"):
         if name in arguments:
             raise TypeError(f"load sets {name} itself; to choose it, call from_pretrained and then anymoe.patch")
+    for name in ("precision", "norms"):
+        if name in arguments:
+            raise TypeError(f"load takes no {name}; give it to anymoe.patch")
     if quantize is not None:
         find_format(quantize, "quantize")
     shard = None if mesh is None else _take_sharding(mesh, arguments)
 
     # All that the config can tell is checked before any weights are downloaded.
-    config = _read_config(source, arguments)
+    config = read_config(source, arguments)
     scheme = _read_scheme(source, config, quantize, arguments)
     model_class = _saved_class(config)
-    with torch.device("meta"):
-        if model_class:
-            find_experts(model_class(copy.deepcopy(config)))
-        else:
-            trusted = arguments["trust_remote_code"]
-            find_experts(AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trusted))
+    _check_config(source, config, model_class, arguments["trust_remote_code"])
     if ours := bool(scheme or quantize or shard):
         packing = PackedConfig(scheme=scheme, quantize=None if scheme else quantize)
         arguments = _through_quantizer(config, packing, arguments)
 
+    generation = _read_generation_config(source, arguments)
     model, report = _from_pretrained(model_class or AutoModelForCausalLM, source, arguments)
     _check_complete(source, report)
+    if generation and model.can_generate():
+        model.generation_config = model.generation_config.from_dict(generation)
     if not ours:
         return patch(model)
     quantizer = model.hf_quantizer
@@ -85,6 +87,17 @@ def load(
         return patch(model)
     quantizer.fill(model, lambda read: shard(patch(model), _read=read))
     return model
+
+
+def _check_config(source: str, config: PreTrainedConfig, model_class: Any, trusted: bool) -> None:
+    """Builds the model without weights."""
+    build = model_class or functools.partial(AutoModelForCausalLM.from_config, trust_remote_code=trusted)
+    try:
+        with torch.device("meta"):
+            model = build(copy.deepcopy(config))
+    except KeyError as error:  # an activation or a kind of rotary embedding, for instance
+        raise ValueError(f"{source} has a config that names {error}, which transformers does not know") from error
+    find_experts(model)
 
 
 def _take_sharding(mesh: DeviceMesh, arguments: dict[str, Any]) -> Callable[..., Any]:
@@ -138,18 +151,51 @@ def _find_file(source: str, name: str, arguments: dict[str, Any]) -> str | None:
     return cached_file(source, name, **options)
 
 
-def _read_config(source: str, arguments: dict[str, Any]) -> PreTrainedConfig:
+def read_config(source: str, arguments: dict[str, Any]) -> PreTrainedConfig:
+    """The config that `from_pretrained` would use with these arguments."""
     if isinstance(given := arguments.get("config"), PreTrainedConfig):
         return given
-    if not os.path.isdir(source) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    if os.path.isfile(source):
+        raise NotADirectoryError(f"{source} is a file, but must be the checkpoint's folder")
+    local = os.path.isdir(source)
+    if not local and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
         raise FileNotFoundError(f"{source!r} is neither a folder nor a hub name like 'owner/model'")
-    folder = os.path.join(source, arguments.get("subfolder", ""))
-    if os.path.isdir(source) and not given and not os.path.isfile(os.path.join(folder, "config.json")):
-        raise FileNotFoundError(f"{source} has no config.json, so it is not a transformers checkpoint")
+    if local and not given:
+        folder = os.path.join(source, arguments.get("subfolder", ""))
+        if not os.path.isfile(os.path.join(folder, "config.json")):
+            raise FileNotFoundError(f"{source} has no config.json, so it is not a transformers checkpoint")
+        check_json(folder, "config.json")
     # The rest may override the config's fields, as they do in `from_pretrained`.
     skipped = ("config", "dtype", "torch_dtype", "quantization_config")
     overrides = {name: value for name, value in arguments.items() if name not in skipped}
-    return AutoConfig.from_pretrained(given or source, **overrides)
+    try:
+        return AutoConfig.from_pretrained(given or source, **overrides)
+    except (StrictDataclassError, AttributeError) as error:  # the second is for an unknown dtype
+        raise ValueError(f"{source} has a config that transformers refuses: {error}") from error
+    except OSError as error:
+        if local or given:
+            raise
+        raise OSError(f"{source} is not a folder, and cannot be read from the hub: {error}") from error
+
+
+def _read_generation_config(source: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """transformers passes over a `generation_config.json` that it cannot parse, and so loses the end tokens."""
+    path = Path(source, arguments.get("subfolder", ""), "generation_config.json")
+    if arguments.get("generation_config") is not None or not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise OSError(f"{path} must be JSON, with an object of settings: {error}") from error
+
+
+def check_json(folder: str, pattern: str) -> None:
+    """Name a file that transformers cannot parse, and the cause. It gives at most one of the two."""
+    for path in sorted(Path(folder).glob(pattern)):
+        try:
+            json.loads(path.read_text("utf-8"))
+        except ValueError as error:
+            raise OSError(f"{path} must be JSON, saved as UTF-8 without a byte order mark: {error}") from error
 
 
 def _saved_class(config: PreTrainedConfig) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from anymoe.models.loading import _read_config, load
+from anymoe.models.loading import check_json, load, read_config
 from anymoe.nn.adapters import load_adapters, open_adapters
 
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -29,12 +29,17 @@ class Source:
     graphs: bool = True
 
     def config(self) -> PreTrainedConfig:
-        return _read_config(os.path.expanduser(self.name), {"trust_remote_code": self.trust_remote_code})
+        return read_config(os.path.expanduser(self.name), {"trust_remote_code": self.trust_remote_code})
 
     def tokenizer(self) -> Any:
-        tokenizer = AutoTokenizer.from_pretrained(
-            os.path.expanduser(self.name), trust_remote_code=self.trust_remote_code
-        )
+        source = os.path.expanduser(self.name)
+        try:  # cleaning up would take the spaces from before an answer's punctuation
+            tokenizer = AutoTokenizer.from_pretrained(
+                source, trust_remote_code=self.trust_remote_code, clean_up_tokenization_spaces=False
+            )
+        except ValueError as error:
+            check_json(source, "*token*.json")
+            raise ValueError(f"cannot make a tokenizer from the files of {self.name}: {error}") from error
         if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():  # what transformers makes of no files
             raise FileNotFoundError(f"{self.name} has no tokenizer files")
         return tokenizer
