@@ -37,7 +37,7 @@ def speed():
     report = json.loads((DATA / "speed.json").read_text())
     figure, (top, bottom) = plt.subplots(2, 3, figsize=(11, 3.7), height_ratios=(3, 1), layout="constrained")
     for axes, model in zip(top, ("qwen3-30b", "deepseek-v3-ep8", "mixtral"), strict=True):
-        times = {name: row["step_ms"] for name, row in report["training"][model].items() if "step_ms" in row}
+        times = {name: row["step_ms"] for name, row in report["training"][model].items() if name in COLOURS}
         bars(axes, f"Training step, {model}, ms", times, 1)
     for axes, (tokens, rows) in zip(bottom, report["decoding"].items(), strict=True):
         times = {name: 1e3 * row["decode_ms"] for name, row in rows.items()}

@@ -21,6 +21,14 @@ from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS
 
 
+def launch_qwen(device):
+    """Its experts are narrow enough for the gathers and for the kernels of one token, unlike those below."""
+    y = OPERATORS["experts"].build(PRESETS["qwen3-30b"], 163_840, torch.bfloat16, device)()
+    y.backward(torch.empty_like(y))
+    OPERATORS["experts_one_token"].build(PRESETS["qwen3-30b"], 1, torch.bfloat16, device)()
+    launch_packed(device)
+
+
 @torch.no_grad()
 def launch_packed(device):
     """Packed experts take taller tiles as their rows grow. The table's entries reach only the shortest."""
@@ -41,7 +49,7 @@ SIZES = [
 RUNS = {
     f"{model}, {tokens:,} tokens, {dtype}": partial(launch_operators, PRESETS[model], tokens, dtype)
     for model, tokens, dtype in SIZES
-} | {"qwen3-30b, packed experts and linear layers, 1 to 1,024 tokens": launch_packed}
+} | {"qwen3-30b: a step, one token, and packed experts and linear layers": launch_qwen}
 
 
 def main():

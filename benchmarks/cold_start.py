@@ -28,7 +28,7 @@ def main():
     torch.cuda.synchronize()
     start = time.perf_counter()
     step(16_384)
-    print(f"first step: {time.perf_counter() - start:.1f} s, {len(compiled)} compiles")
+    print(f"first step: {time.perf_counter() - start:.1f} s, {len(compiled)} compiles", flush=True)
     for trains in (True, False):
         compiled.clear()
         with torch.set_grad_enabled(trains):

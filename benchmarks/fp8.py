@@ -2,31 +2,26 @@
 
     python benchmarks/fp8.py --out benchmarks/data/fp8.json
 
-It also times the experts' step in a CUDA graph. `speed.py` times the eager one, and checks its results.
+`speed.py` times the experts' whole step in FP8.
 """
 
 import functools
 import json
-import statistics
 from pathlib import Path
 
 import torch
 import typer
 
 import anymoe
-from anymoe.bench.measure import describe, graphed, median_ms
-from anymoe.ops.table import OPERATORS
+from anymoe.bench.measure import describe, graphed, in_turns
 from anymoe.shapes import PRESETS
 
 DEVICE = torch.device("cuda")
 TOKENS = {"qwen3-30b": 16_384, "deepseek-v3-ep8": 8192, "mixtral": 8192}
 
 
-def in_turns(works):
-    rounds = [[median_ms(work, DEVICE, 200) for work in works.values()] for _ in range(3)]
-    return {
-        name: round(statistics.median(times), 4) for name, times in zip(works, zip(*rounds, strict=True), strict=True)
-    }
+def timed(works):
+    return {name: round(ms, 4) for name, ms in in_turns(works, DEVICE, 200).items()}
 
 
 def normal(*size):
@@ -57,7 +52,7 @@ def gemm(model):
         ),
     }
     assert_near(*(work() for work in works.values()), 0.01)
-    return in_turns(works)
+    return timed(works)
 
 
 def differentiable_gemm(model):
@@ -76,13 +71,12 @@ def differentiable_gemm(model):
     works = {
         "anymoe": functools.partial(step, functools.partial(anymoe.grouped_mm, precision="fp8_rowwise")),
         "torchao": functools.partial(step, functools.partial(torchao_mm, pad_token_groups_for_grouped_mm=False)),
-        "anymoe bf16": functools.partial(step, anymoe.grouped_mm),
     }
-    ours, theirs, unrounded = (work() for work in works.values())
-    for results in (ours, theirs):
-        for got, expected in zip(results, unrounded, strict=True):
+    unrounded = step(anymoe.grouped_mm)
+    for work in works.values():
+        for got, expected in zip(work(), unrounded, strict=True):
             assert_near(got, expected, 0.08)
-    return in_turns(works)
+    return timed(works)
 
 
 def quantizing():
@@ -99,18 +93,7 @@ def quantizing():
     assert torch.equal(q.view(torch.uint8), expected.view(torch.uint8))
     assert torch.equal(scales.flatten(), 1 / multipliers)
     assert_near(works["torchao"]()[0], q, 0.02)
-    return in_turns(works | {f"{name}, graph": graphed(work) for name, work in works.items()})
-
-
-def graphed_step(model):
-    """Without the host, which sets the pace of a short FP8 step."""
-    call = OPERATORS["experts"].build(PRESETS[model], TOKENS[model], torch.bfloat16, DEVICE)
-    leaves, upstream = [tensor for tensor in call.args if tensor.requires_grad], torch.randn_like(call.args[0])
-
-    def step(precision):
-        return graphed(lambda: torch.autograd.grad(call(precision=precision), leaves, upstream))
-
-    return in_turns({"anymoe": step("fp8_rowwise"), "anymoe bf16": step(None)})
+    return timed(works | {f"{name}, graph": graphed(work) for name, work in works.items()})
 
 
 def shorten_torchao():
@@ -130,7 +113,6 @@ def main(out: Path = Path("fp8.json")):
     report = describe(DEVICE)
     jobs = {f"gemm_ms, {model}": functools.partial(gemm, model) for model in TOKENS}
     jobs["quantize_groups_ms"] = quantizing
-    jobs |= {f"graphed_step_ms, {model}": functools.partial(graphed_step, model) for model in TOKENS}
     jobs |= {f"gemm_step_ms, {model}": functools.partial(differentiable_gemm, model) for model in TOKENS}
     for name, job in jobs.items():
         try:

@@ -7,7 +7,6 @@ The peers are Liger 0.8.7 and quack 0.3.11. One that is missing or fails is repo
 
 import functools
 import json
-import statistics
 from pathlib import Path
 
 import torch
@@ -15,7 +14,7 @@ import torch.nn.functional as F
 import typer
 
 import anymoe
-from anymoe.bench.measure import describe, median_ms
+from anymoe.bench.measure import describe, in_turns
 
 EPS = 1e-6
 PASSES = {"forward": 4, "step": 8}  # tensors of [rows, width] that must be read or written
@@ -82,9 +81,8 @@ def main(out: Path = Path("norm.json"), rows: int = 131_072, width: int = 7168, 
         work[name, "step"] = functools.partial(step, function, inputs, upstream)
     del expected
 
-    rounds = [[median_ms(run, where, 150) for run in work.values()] for _ in range(3)]
-    for (name, part), times in zip(work, zip(*rounds, strict=True), strict=True):
-        ms, passes = statistics.median(times), 2 if name == "copy" else PASSES[part]
+    for (name, part), ms in in_turns(work, where, 150).items():
+        passes = 2 if name == "copy" else PASSES[part]
         results[name] |= {f"{part}_ms": round(ms, 4), f"{part}_tb_s": round(passes * x.nbytes / ms / 1e9, 3)}
 
     columns = ["forward_ms", "forward_tb_s", "step_ms", "step_tb_s"]

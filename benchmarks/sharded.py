@@ -8,7 +8,6 @@ timed in one.
 """
 
 import json
-import statistics
 from pathlib import Path
 
 import torch
@@ -18,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import anymoe
-from anymoe.bench.measure import describe, graphed, median_ms
+from anymoe.bench.measure import describe, graphed, in_turns
 from anymoe.ops.table import OPERATORS
 from anymoe.parallel import shard_experts
 from anymoe.shapes import PRESETS
@@ -65,8 +64,7 @@ def main(out: Path = Path("sharded.json"), model: str = "qwen3-30b", tokens: int
     if device.type == "cuda":
         steps |= {f"{name}, graph": graphed(steps[name]) for name in ("unsharded", "auto", "peer")}
 
-    times = zip(*([median_ms(step, device, 400) for step in steps.values()] for _ in range(rounds)), strict=True)
-    step_ms = {name: round(statistics.median(each), 4) for name, each in zip(steps, times, strict=True)}
+    step_ms = {name: round(ms, 4) for name, ms in in_turns(steps, device, 400, rounds).items()}
     for name, ms in step_ms.items():
         base = step_ms["unsharded, graph" if name.endswith("graph") else "unsharded"]
         print(f"{name}: {ms:.2f} ms, {ms / base - 1:+.1%}")

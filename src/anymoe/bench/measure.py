@@ -1,10 +1,11 @@
 """Times, memory and agreement of functions that take the arguments of `anymoe.experts`."""
 
+import random
 import statistics
 import timeit
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,7 +13,9 @@ from torch import Tensor
 from anymoe.ops.table import Call
 
 Implementation = Callable[..., Tensor]
-_ROUNDS = 3
+Work = Callable[[], Any]
+Beside = Iterable[tuple[tuple[str, str], Work]]  # more to time in the same turns, by name and figure
+Key = TypeVar("Key")
 _MIB = 2**20
 
 
@@ -34,7 +37,7 @@ def describe(device: torch.device) -> dict[str, str]:
     return {"device": torch.cuda.get_device_name(device), "torch": torch.__version__, "triton": triton.__version__}
 
 
-def median_ms(work: Callable[[], Any], device: torch.device, duration_ms: int = 300) -> float:
+def median_ms(work: Work, device: torch.device, duration_ms: int = 300) -> float:
     """On a GPU, the median by device events, with the L2 cache emptied before each run."""
     if device.type == "cpu":
         return 1e3 * timeit.timeit(work, number=1)
@@ -43,7 +46,25 @@ def median_ms(work: Callable[[], Any], device: torch.device, duration_ms: int = 
     return do_bench(work, warmup=duration_ms // 4, rep=duration_ms, return_mode="median")
 
 
-def _worst_row(got: Tensor, expected: Tensor) -> float:
+def in_turns(work: Mapping[Key, Work], device: torch.device, duration_ms: int, rounds: int = 3) -> dict[Key, float]:
+    """The median milliseconds of each. They take turns in changing order, so that all meet the same clocks."""
+    orders = [random.Random(seed).sample(list(work), len(work)) for seed in range(rounds)]
+    turns = [{key: median_ms(work[key], device, duration_ms) for key in order} for order in orders]
+    return {key: statistics.median(times[key] for times in turns) for key in work}
+
+
+def training_step(function: Implementation, call: Call, upstream: Tensor) -> Callable[[], list[Tensor]]:
+    """Runs `function` on the call's arguments, and returns the result and every gradient."""
+    leaves = [value for value in (*call.args, *call.keywords.values()) if getattr(value, "requires_grad", False)]
+
+    def step() -> list[Tensor]:
+        y = function(*call.args, **call.keywords)
+        return [y.detach(), *torch.autograd.grad(y, leaves, upstream)]
+
+    return step
+
+
+def worst_row(got: Tensor, expected: Tensor) -> float:
     """The largest error of a row, against the usual size of a row."""
     difference = torch.linalg.vector_norm(got - expected, dim=-1, dtype=torch.float32)
     size = torch.linalg.vector_norm(expected, dim=-1, dtype=torch.float32)
@@ -53,10 +74,11 @@ def _worst_row(got: Tensor, expected: Tensor) -> float:
 def _compare(
     implementations: Mapping[str, Implementation],
     device: torch.device,
-    prepare: Callable[[Implementation, Result], tuple[list[Tensor], dict[str, Callable[[], Any]]]],
+    prepare: Callable[[Implementation, Result], tuple[list[Tensor], dict[str, Work]]],
     duration_ms: int,
+    beside: Beside = (),
 ) -> dict[str, Result]:
-    """Check each implementation against the first, then time them in turns, so that all meet the same clocks."""
+    """Check each implementation against the first, then time them all."""
     results = {name: Result() for name in implementations}
     work, expected = {}, None
     for name, function in implementations.items():
@@ -68,7 +90,7 @@ def _compare(
             results[name].failure = str(error).strip().splitlines()[0]
             continue
         expected = expected or got
-        errors = [_worst_row(*pair) for pair in zip(got, expected, strict=True)]
+        errors = [worst_row(*pair) for pair in zip(got, expected, strict=True)]
         tolerance = 0.3 if getattr(function, "keywords", {}).get("precision") else 0.05  # a partial may ask for FP8
         if not all(error < tolerance for error in errors):
             results[name] = Result(failure=f"a row differs by {max(errors):.0%} from the first result", agrees=False)
@@ -76,44 +98,41 @@ def _compare(
         work.update({(name, figure): run for figure, run in timed.items()})
         del got
     del expected
-    rounds = [[median_ms(run, device, duration_ms) for run in work.values()] for _ in range(_ROUNDS)]
-    for (name, figure), times in zip(work, zip(*rounds, strict=True), strict=True):
-        results[name].figures[figure] = statistics.median(times)
+    for (name, figure), ms in in_turns(work | dict(beside), device, duration_ms).items():
+        results.setdefault(name, Result()).figures[figure] = ms
     return results
 
 
-def compare_training(implementations: Mapping[str, Implementation], call: Call) -> dict[str, Result]:
+def compare_training(
+    implementations: Mapping[str, Implementation], call: Call, beside: Beside = ()
+) -> dict[str, Result]:
     """`forward_ms` without gradients, `step_ms` with all of them, and on a GPU `kept_mib` and `peak_mib`.
 
     Kept is what forward leaves for backward. Peak is the most that a step holds beyond its inputs, gradients included.
     """
     x = call.args[0]
-    leaves = [value for value in (*call.args, *call.keywords.values()) if getattr(value, "requires_grad", False)]
     upstream = torch.randn_like(x)
 
-    def prepare(function: Implementation, result: Result) -> tuple[list[Tensor], dict[str, Callable[[], Any]]]:
+    def prepare(function: Implementation, result: Result) -> tuple[list[Tensor], dict[str, Work]]:
         def forward() -> Tensor:
             return function(*call.args, **call.keywords)
 
-        def step() -> list[Tensor]:
-            y = forward()
-            return [y.detach(), *torch.autograd.grad(y, leaves, upstream)]
-
-        infer = torch.no_grad()(forward)
+        infer, step = torch.no_grad()(forward), training_step(function, call, upstream)
         got = [infer(), *step()]
         if x.is_cuda:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
             y = forward()
             result.figures["kept_mib"] = (torch.cuda.memory_allocated() - before - y.nbytes) / _MIB
-            torch.autograd.grad(y, leaves, upstream)
+            del y
+            step()
             result.figures["peak_mib"] = (torch.cuda.max_memory_allocated() - before) / _MIB
         return got, {"forward_ms": infer, "step_ms": step}
 
-    return _compare(implementations, x.device, prepare, 400)
+    return _compare(implementations, x.device, prepare, 400, beside)
 
 
-def graphed(work: Callable[[], Any]) -> Callable[[], None]:
+def graphed(work: Work) -> Callable[[], None]:
     """The replay of `work` as a CUDA graph. Raises, rather than spoiling a capture, if it waits for the GPU."""
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -130,7 +149,7 @@ def compare_decoding(implementations: Mapping[str, Implementation], call: Call) 
     """`decode_ms`: the forward pass without gradients, on a GPU in a CUDA graph."""
     x = call.args[0]
 
-    def prepare(function: Implementation, result: Result) -> tuple[list[Tensor], dict[str, Callable[[], Any]]]:
+    def prepare(function: Implementation, result: Result) -> tuple[list[Tensor], dict[str, Work]]:
         infer = torch.no_grad()(lambda: function(*call.args, **call.keywords))
         return [infer()], {"decode_ms": graphed(infer) if x.is_cuda else infer}
 
