@@ -29,7 +29,12 @@ def forms(monkeypatch):
     from anymoe.kernels.hopper.gemm import hopper_gemm_kernel
 
     seen = []
-    monkeypatch.setattr(hopper_gemm_kernel, "pre_run_hooks", [lambda *args, **_: seen.append(args[-2])])
+
+    def note(*arguments, **_):
+        if not hopper.REHEARSING.get():
+            seen.append(arguments[-2])
+
+    monkeypatch.setattr(hopper_gemm_kernel, "pre_run_hooks", [note])
     with assume_target(dataclasses.replace(current_target(), processors=3)):
         yield seen
 

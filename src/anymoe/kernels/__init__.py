@@ -5,6 +5,7 @@ from anymoe.kernels.combine import combine
 from anymoe.kernels.device import fp8_dtypes
 from anymoe.kernels.few import few_experts
 from anymoe.kernels.hopper import gathers
+from anymoe.kernels.hopper.rehearsal import rehearsal
 from anymoe.kernels.norm import norm
 from anymoe.kernels.norm_backward import norm_backward
 from anymoe.kernels.packed import packed_linear
@@ -32,6 +33,7 @@ __all__ = [
     "ragged_reduction_fp8",
     "ragged_rows",
     "ragged_rows_activated",
+    "rehearsal",
     "route",
     "sort",
     "spread",

@@ -133,6 +133,8 @@ def ragged_reduction(a: Rows, b: Rows, offsets: torch.Tensor) -> torch.Tensor:
 
         reduction_on_hopper(a, b, c, offsets)
         return c
+    if hopper.REHEARSING.get():
+        return c
     tile = gemm_tile(target, c.dtype, M, N, descriptors or blocks.aligned(*tensors))
     return _launch(copied(a), copied(b), c, offsets, tile, dot_precision(target, c.dtype))
 

@@ -145,6 +145,8 @@ def _launch(
 
         rows_on_hopper(rows, view, k_contiguous, offsets, bias, (left, right, activated), epilogue, N)
         return
+    if hopper.REHEARSING.get():
+        return
 
     a = unpack(copied(rows))[0]
     tile = gemm_tile(target, a.dtype, typical_rows, N, descriptors or aligned(a, view, left, right, activated), dtype)

@@ -16,6 +16,7 @@ from anymoe.ops.custom import custom_op
 from anymoe.ops.encoding import decode, put_together
 from anymoe.ops.passes import Plan
 from anymoe.ops.products import products
+from anymoe.ops.rehearsal import rehearse
 
 
 @custom_op("sort")
@@ -52,8 +53,9 @@ def project_up(
         if not activation:  # the caller's function will read every row
             pre = mm.run.ragged_rows(mm.routed(plan.rows_of(x), stack.mT), mm.stack(stack.mT), offsets, bias)
             return mm.run.zero_tail(pre, offsets), x.new_empty(0)
-        pre = x.new_empty(len(order), gate_up.shape[1])
-        return pre, passes.up(mm, plan, x, stack, bias, decode(activation), pre)
+        pre, epilogue = x.new_empty(len(order), gate_up.shape[1]), decode(activation)
+        rehearse(mm, plan, x, stack, bias, epilogue)
+        return pre, passes.up(mm, plan, x, stack, bias, epilogue, pre)
 
 
 @project_up.register_fake

@@ -4,6 +4,8 @@ They gain on the portable kernels in three ways: separate warps load and multipl
 is summed, and the loading warps can gather tokens. This file decides where they run, and does not import Gluon.
 """
 
+from contextvars import ContextVar
+
 import torch
 import triton
 
@@ -13,6 +15,7 @@ from anymoe.kernels.device import current_target, real_target
 # Gluon changes between releases, and a misplaced barrier gives wrong numbers. These have been tested on a GPU.
 RELEASES = ("3.6", "3.7", "3.8", "3.9")
 ENABLED = ".".join(triton.__version__.split(".")[:2]) in RELEASES and not INTERPRETED.value
+REHEARSING = ContextVar("rehearsing", default=False)  # then the products launch nothing: see `rehearsal`
 _WIDEST_GATHER = 1536
 
 

@@ -12,6 +12,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.kernels.blocks import at, strided
 from anymoe.kernels.device import current_target
+from anymoe.kernels.hopper import REHEARSING
 from anymoe.kernels.hopper.loading import load
 from anymoe.kernels.hopper.ring import (
     FAR,
@@ -147,6 +148,10 @@ def _form(a: Operand, b: Operand, reduces: bool, k_contiguous: bool) -> tuple[Fo
     return Form(reduces, k_contiguous, "", 1, programs), None
 
 
+def _launch(form: Form, epilogue: Epilogue, *arguments: Any) -> None:
+    hopper_gemm_kernel.run(*arguments, form, epilogue, grid=(form.programs,), warmup=REHEARSING.get(), maxnreg=168)
+
+
 def rows_on_hopper(
     a: Operand,
     view: torch.Tensor,
@@ -161,16 +166,12 @@ def rows_on_hopper(
     block = [1, 2, 128, 64] if epilogue.paired else [1, 256, 64] if k_contiguous else [1, 64, 256]
     form, order = _form(a, view, False, k_contiguous)
     bias = None if bias is None else bias.contiguous()  # no registers are left for an address a column
-    hopper_gemm_kernel[(form.programs,)](
-        _rows(a), _whole(view, block), order, strided(bias), *map(_rows, results), offsets, view.shape[0], None, N,
-        a.shape[1], form, epilogue, maxnreg=168,
-    )  # fmt: skip
+    operands = _rows(a), _whole(view, block), order, strided(bias)
+    _launch(form, epilogue, *operands, *map(_rows, results), offsets, view.shape[0], None, N, a.shape[1])
 
 
 def reduction_on_hopper(a: Rows, b: Rows, c: torch.Tensor, offsets: torch.Tensor) -> None:
     """At most one operand is gathered."""
     form, order = _form(a, b, True, False)
-    hopper_gemm_kernel[(form.programs,)](
-        _rows(a), _rows(b, 256), order, None, _whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None,
-        form, IDENTITY, maxnreg=168,
-    )  # fmt: skip
+    operands = _rows(a), _rows(b, 256), order, None
+    _launch(form, IDENTITY, *operands, _whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)

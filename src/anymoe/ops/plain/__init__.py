@@ -9,6 +9,7 @@ from anymoe.ops.plain.gemm import (
     ragged_reduction_fp8,
     ragged_rows,
     ragged_rows_activated,
+    rehearsal,
     zero_tail,
 )
 from anymoe.ops.plain.norm import norm, norm_backward
@@ -31,6 +32,7 @@ __all__ = [
     "ragged_reduction_fp8",
     "ragged_rows",
     "ragged_rows_activated",
+    "rehearsal",
     "route",
     "sort",
     "spread",

@@ -22,6 +22,10 @@ def few_experts(ids: Tensor, gate_up: Stack, down: Stack) -> None:
     """Few tokens take the same steps as many."""
 
 
+def rehearsal(x: Tensor, rows: int, cols: int) -> None:
+    """There is nothing to compile."""
+
+
 def _groups(offsets: Tensor) -> list[tuple[int, slice]]:
     """The groups that have rows."""
     bounds = itertools.pairwise(offsets.tolist())
