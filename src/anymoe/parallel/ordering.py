@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
+from anymoe.ops.custom import CustomOp
+
 _OPERATORS: list[Any] = []
 
 
-def collective_op(name: str) -> Callable[[Callable[..., Any]], Any]:
-    """A decorator, like `torch.library.custom_op`."""
+def collective_op(name: str) -> Callable[[Callable[..., Any]], CustomOp]:
+    """A decorator, like `anymoe.ops.custom.custom_op`."""
 
-    def define(function: Callable[..., Any]) -> Any:
-        operator = torch.library.custom_op(f"anymoe::{name}", function, mutates_args=())
+    def define(function: Callable[..., Any]) -> CustomOp:
+        operator = CustomOp(name, function)
         _OPERATORS.append(getattr(torch.ops.anymoe, name).default)
         if name.endswith("backward"):  # without tokens, nothing may read its result. Forward ones must stay repeatable
             torch.fx.node.has_side_effect(_OPERATORS[-1])

@@ -29,7 +29,7 @@ def _(part: Tensor, name: str) -> Tensor:
     return part.new_empty(part.shape)
 
 
-sum_over_ranks.register_autograd(lambda ctx, grad: (grad, None))
+sum_over_ranks.register_autograd(lambda ctx, grad: (grad, None), setup_context=lambda ctx, inputs, output: None)
 
 
 class _SumGradient(torch.autograd.Function):
