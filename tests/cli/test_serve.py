@@ -15,7 +15,7 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, MixtralConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, MixtralConfig, PreTrainedTokenizerFast, Qwen3MoeConfig
 from typer.testing import CliRunner
 
 import anymoe
@@ -25,6 +25,7 @@ from anymoe.models.opening import Source
 
 openai = pytest.importorskip("openai")
 serving = pytest.importorskip("anymoe.models.serving")
+answers = pytest.importorskip("anymoe.models.answers")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORDS = ["<unknown>", "user", "assistant", "system", "tool", *(f"w{i}" for i in range(59))]
@@ -157,6 +158,30 @@ def test_roles_parts_tools_and_variables_reach_the_template(ask, expected):
     tools = [{"type": "function", "function": {"name": "w6"}}]
     text, _ = ask(messages, tools=tools, extra_body={"chat_template_kwargs": {"extra": "w7"}})
     assert text == expected("system w2 user w3 assistant w4 tool w5 w6 w7 assistant")
+
+
+def test_a_template_that_is_not_its_familys_gives_the_answer_alone(folder, tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 1}
+    config = Qwen3MoeConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, eos_token="w9")
+    tokenizer.save_pretrained(tmp_path)
+
+    def ask(bias, stream):
+        options = {"model": str(tmp_path), "messages": HELLO, "max_tokens": 3, "frequency_penalty": 2}
+        reply = client.chat.completions.create(**options, logit_bias=bias, stream=stream)
+        if stream:
+            return "".join(choice.delta.content or "" for chunk in reply for choice in chunk.choices).split()
+        return reply.choices[0].message.content.split()
+
+    with served(Source(str(tmp_path))) as client:
+        for stream in (False, True):
+            assert ask({"5": 100}, stream) == ["w0"] * 3
+            assert ask({"5": 100, "14": 99}, stream) == ["w0"]  # and then the end, w9
+
+    tokenizer.chat_template = "{{ messages[0].content }}<|im_start|>assistant\n "
+    answers.match_template(tokenizer, config)
+    assert tokenizer.response_template is None  # so the family's format holds
 
 
 def test_serves_only_the_model_named(client, folder, ask, tmp_path):

@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.cli.serving import model_manager
 
+from anymoe.models.answers import match_template
 from anymoe.models.decoding import Decoder
 from anymoe.models.opening import Source, context_length
 from anymoe.models.sampling import Sampling, count_penalty
@@ -44,7 +45,9 @@ class Loader(_Base):
         return model
 
     def load_processor(self, *_: Any, **__: Any) -> Any:
-        return self.source.tokenizer()
+        tokenizer = self.source.tokenizer()
+        match_template(tokenizer, self.source.config())
+        return tokenizer
 
     def load_config(self, *_: Any) -> tuple[Any, GenerationConfig]:
         config = self.source.config()
