@@ -112,6 +112,11 @@ def test_an_argument_of_patch_is_refused_before_anything_is_read(tmp_path):
         anymoe.load(tmp_path, precision="fp8_rowwise")
 
 
+def test_an_argument_of_sharding_needs_a_mesh(tmp_path):
+    with pytest.raises(TypeError, match="replicated is given, but needs mesh"):
+        anymoe.load(tmp_path, replicated=True)
+
+
 def test_pickled_weights_load_only_when_asked_for(folder):
     tensors = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
     torch.save(tensors, folder / "pytorch_model.bin")

@@ -318,3 +318,12 @@ def test_from_pretrained_is_left_as_it_was():
         assert [name for name, kind in table.items() if kind.__module__.startswith("anymoe")] == ours
     model = transformers.AutoModelForCausalLM.from_pretrained(SAMPLES / "fp8-block", device_map="cpu")
     assert type(model.get_submodule(EXPERTS).down_proj) is torch.nn.Parameter
+
+
+def test_another_implementation_is_refused_until_patched_again():
+    model = load(SAMPLES / "nvfp4-modelopt")
+    expected = model(TOKENS).logits
+    model.set_experts_implementation("eager")
+    with pytest.raises(ValueError, match="Qwen3MoeExperts is packed, which only anymoe runs"):
+        model(TOKENS)
+    assert_close(anymoe.patch(model)(TOKENS).logits, expected)

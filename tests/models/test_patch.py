@@ -99,6 +99,11 @@ def test_a_dense_model_is_refused(tiny):
         anymoe.patch(tiny("llama"))
 
 
+def test_our_own_layer_is_said_to_need_no_patching():
+    with pytest.raises(ValueError, match=r"experts is an anymoe\.nn\.Experts.*needs no patching"):
+        anymoe.patch(anymoe.nn.MoE(64, 32, 4, 2))
+
+
 def test_a_name_is_refused():
     with pytest.raises(TypeError, match=r"anymoe\.load"):
         anymoe.patch("owner/model")

@@ -60,6 +60,9 @@ def load(
     for name in ("precision", "norms"):
         if name in arguments:
             raise TypeError(f"load takes no {name}; give it to anymoe.patch")
+    for name in ("split", "replicated", "transport", "gradients"):
+        if name in arguments and mesh is None:
+            raise TypeError(f"{name} is given, but needs mesh, the ranks to shard the experts over")
     if quantize is not None:
         find_format(quantize, "quantize")
     shard = None if mesh is None else _take_sharding(mesh, arguments)

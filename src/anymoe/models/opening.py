@@ -66,7 +66,8 @@ class Source:
             return "cuda" if torch.cuda.is_available() else "cpu"
         gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         if self.device_map not in (known := (*_DEVICE_MAPS, "cpu", *["cuda"] * bool(gpus), *gpus)):
-            raise ValueError(f"--device-map is {self.device_map!r}, but must be one of {', '.join(known)}")
+            why = "" if gpus else ": PyTorch sees no GPU"
+            raise ValueError(f"--device-map is {self.device_map!r}, but must be one of {', '.join(known)}{why}")
         return self.device_map
 
 

@@ -11,6 +11,7 @@ from anymoe.formats import Packed
 from anymoe.models import llama4
 from anymoe.models.interface import NAME, PRECISION, on_interface, projections
 from anymoe.models.norms import replace_norm
+from anymoe.nn.experts import Experts
 from anymoe.ops.arguments import wants_fp8
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -59,6 +60,8 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
 
     for name, module in model.named_modules():
         if _looks_routed(name, module) and not any(_nested(name, known) for known in found):
+            if isinstance(module, Experts):
+                raise ValueError(f"{name} is an anymoe.nn.Experts, which runs on anymoe and needs no patching")
             raise ValueError(
                 f"anymoe cannot run {name} ({type(module).__name__}): it needs unquantized experts that use "
                 "transformers' experts interface, or Llama 4's without tensor parallelism"

@@ -20,7 +20,7 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anymoe.formats import Packed
-from anymoe.models.interface import NAME
+from anymoe.models.interface import NAME, on_interface
 from anymoe.models.plan import HIDDEN, Plan
 from anymoe.models.projection import Projection
 from anymoe.models.schemes import SCHEMES, UNUSED_KEYS
@@ -169,12 +169,19 @@ def _seat(weight: Tensor | Packed) -> Tensor:
     return seat
 
 
+def _check_implementation(module: Any, _: Any) -> None:
+    if module.config._experts_implementation != NAME:
+        raise ValueError(f"{type(module).__name__} is packed, which only anymoe runs; call anymoe.patch again")
+
+
 def _put(model: nn.Module, projection: Projection, weight: Tensor | Packed) -> None:
     module: Any = projection.module
     if not isinstance(weight, Packed):
         setattr(module, projection.attribute, nn.Parameter(weight))
     elif not isinstance(module, nn.Linear):
         setattr(module, projection.attribute, weight.train(module.training))
+        if projection.attribute == "down_proj" and on_interface(module):
+            module.register_forward_pre_hook(_check_implementation)
     else:
         layer = PackedLinear(weight, module.bias, projection.blank.dtype).train(module.training)
         if hasattr(module, "_hf_hook"):  # which moves its inputs, under a device map

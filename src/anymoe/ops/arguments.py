@@ -24,9 +24,10 @@ def check_tensor(
         raise TypeError(f"{name} is a {type(tensor).__name__}, but must be a tensor")
     _check_shape(name, tensor.shape, shape)
     if tensor.dtype not in dtypes:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {' or '.join(map(str, dtypes))}")
+        whose = ", as the input has" if like is not None and dtypes == (like.dtype,) else ""
+        raise TypeError(f"{name} has dtype {tensor.dtype}, but must have {' or '.join(map(str, dtypes))}{whose}")
     if like is not None and tensor.device != like.device:
-        raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device} with the first argument")
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {like.device}, as the input is")
     if forward_ad.unpack_dual(tensor).tangent is not None:  # a custom operator would drop it without a word
         raise NotImplementedError(f"{name} has a tangent, but anymoe has no forward-mode derivatives")
 
