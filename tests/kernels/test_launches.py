@@ -44,7 +44,7 @@ def test_token_counts_add_few_compiles(device, monkeypatch):
             call.func(*arguments)
 
     compiled = []
-    for tokens in (1, 30, 100, 300):  # one of each: few rows, more of them, short tiles, full tiles
+    for tokens in (1, 2, 30, 100, 300):  # one of each: one token, few rows, more of them, short tiles, full tiles
         run(tokens)
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))
     for tokens in range(1, 301):
