@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from anymoe.bench.measure import describe, graphed, median_ms
-from anymoe.kernels.copy_rows import copy_rows
-from anymoe.kernels.exchange import exchange
-from anymoe.kernels.link import make_link, offset_of
+from anymoe.kernels.exchange.all_to_all import exchange
+from anymoe.kernels.exchange.buffers import make_link, offset_of
+from anymoe.kernels.exchange.copy_rows import copy_rows
 
 WIDTH = 7168  # DeepSeek-V3's
 

@@ -23,8 +23,9 @@ import typer
 
 import anymoe
 from anymoe.bench.measure import describe, graphed, median_ms, training_step, worst_row
-from anymoe.kernels import hopper, tiles
+from anymoe.kernels import tiles
 from anymoe.kernels.device import current_target
+from anymoe.kernels.gemm import hopper
 from anymoe.kernels.tiles import Tile
 from anymoe.ops.table import OPERATORS
 from anymoe.shapes import Shape

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from anymoe import check
 from anymoe.cli import app
-from anymoe.kernels import hopper
+from anymoe.kernels.gemm import hopper
 
 HERE = Path(__file__).parent
 

@@ -5,7 +5,7 @@ import linecache
 import pytest
 import torch
 
-from anymoe.kernels import hopper
+from anymoe.kernels.gemm import hopper
 
 if not hopper.ENABLED:
     pytest.skip("these kernels are written for the releases of Gluon that anymoe knows", allow_module_level=True)
@@ -14,8 +14,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from anymoe.kernels.hopper.loading import _WIDE, _copy
-from anymoe.kernels.hopper.storing import _store
+from anymoe.kernels.gemm.hopper.loading import _WIDE, _copy
+from anymoe.kernels.gemm.hopper.storing import _store
 
 
 @gluon.jit

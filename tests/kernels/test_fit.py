@@ -7,7 +7,7 @@ import anymoe
 from anymoe.ops.table import OPERATORS
 from anymoe.shapes import Shape
 
-hopper = pytest.importorskip("anymoe.kernels.hopper")
+hopper = pytest.importorskip("anymoe.kernels.gemm.hopper")
 
 
 def launch_small(device):

@@ -18,7 +18,7 @@ import triton
 from anymoe import kernels
 from anymoe.check.triton_internals import _Driver
 
-pytestmark = pytest.mark.skipif(not kernels.hopper.ENABLED, reason="needs a Triton that Hopper's kernel knows")
+pytestmark = pytest.mark.skipif(not kernels.gemm.hopper.ENABLED, reason="needs a Triton that Hopper's kernel knows")
 NARROW = {"hidden": 272, "intermediate": 144, "experts": 3, "top_k": 3, "tokens": 300}
 
 

@@ -143,8 +143,8 @@ def test_autocast_changes_nothing(device):
 @pytest.mark.kernels
 @pytest.mark.parametrize("width", [96, 8208])
 def test_programs_that_take_many_tiles(device, width):
-    from anymoe.kernels import norm_tiles
     from anymoe.kernels.device import assume_target, current_target
+    from anymoe.kernels.norm import tiles as norm_tiles
 
     rows = 11 * norm_tiles.backward_tile(current_target(), width, 6, True).rows - 1
     with assume_target(dataclasses.replace(current_target(), processors=2)):

@@ -61,7 +61,7 @@ def test_ungated_and_callable_activations(device, activation):
 
 @pytest.mark.kernels
 def test_experts_are_unpacked_a_few_at_a_time(device, monkeypatch):
-    from anymoe.kernels import unpack
+    from anymoe.kernels.packed import unpack
 
     call = packed_call(device, "nvfp4", experts=5, biased=True)
     monkeypatch.setattr(unpack, "SCRATCH_BYTES", 2 * 128 * 64 * 2)

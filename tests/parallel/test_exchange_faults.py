@@ -67,7 +67,7 @@ def overfull(device, transport):
     assert dist.get_rank() == 1 or out[:, 0].tolist() == [1] * 16 + [2] * 16
     exchange = make(device, transport)
     if transport == "peer":
-        from anymoe.kernels.link import offset_of
+        from anymoe.kernels.exchange.buffers import offset_of
 
         rows = exchange._transport.buffer[offset_of(2, 0, 0) :].fill_(0xAB)  # its padding makes room for guard rows
         out, out_splits = exchange(x, splits)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from anymoe.kernels.blocks import INTERPRETED
+from anymoe.kernels.addressing import INTERPRETED
 from anymoe.operands import DIALECTS
 from anymoe.targets import TARGETS, Target
 

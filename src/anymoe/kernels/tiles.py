@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from anymoe.kernels.blocks import next_power_of_2
+from anymoe.kernels.addressing import next_power_of_2
 from anymoe.targets import Target
 
 

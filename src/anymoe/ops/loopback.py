@@ -24,8 +24,8 @@ def _loopback(x: Tensor, splits: Tensor, reverse: bool) -> Tensor:
     with backend(x) as run:
         if run is plain:
             return x.where(torch.arange(rows, device=x.device)[:, None] < splits, 0).contiguous()
-        from anymoe.kernels.exchange import exchange
-        from anymoe.kernels.link import make_link, offset_of
+        from anymoe.kernels.exchange.all_to_all import exchange
+        from anymoe.kernels.exchange.buffers import make_link, offset_of
 
         buffer = x.new_empty(offset_of(1, rows, x.shape[1] * x.itemsize), dtype=torch.uint8)
         head = buffer[: offset_of(1, 0, 0)].zero_()

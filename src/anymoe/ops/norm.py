@@ -60,13 +60,13 @@ def _check(x: Tensor, weight: Tensor, eps: float) -> None:
 @custom_op("rms_norm")
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     with backend(x) as run:
-        return run.norm(x, None, weight, eps)[0]
+        return run.norm_forward(x, None, weight, eps)[0]
 
 
 @custom_op("add_rms_norm")
 def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     with backend(x) as run:
-        return run.norm(x, residual, weight, eps)
+        return run.norm_forward(x, residual, weight, eps)
 
 
 @_rms_norm.register_fake

@@ -51,7 +51,7 @@ def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) 
     places = gather(group, device, (socket.gethostname(), uuid))
     together(lambda: _require(settings, device, places))
 
-    from anymoe.kernels.link import offset_of
+    from anymoe.kernels.exchange.buffers import offset_of
     from anymoe.parallel.peer import Peer
 
     # The trial needs rows for all ranks, however few the user does.

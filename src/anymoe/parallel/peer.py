@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anymoe.kernels.exchange import exchange
-from anymoe.kernels.handshake import handshake
-from anymoe.kernels.link import REFUSED, headers_in, make_link
+from anymoe.kernels.exchange.all_to_all import exchange
+from anymoe.kernels.exchange.buffers import REFUSED, headers_in, make_link
+from anymoe.kernels.exchange.handshake import handshake
 from anymoe.parallel.headers import Settings, make_header, silence, verdict
 
 

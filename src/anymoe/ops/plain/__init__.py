@@ -12,7 +12,7 @@ from anymoe.ops.plain.gemm import (
     rehearsal,
     zero_tail,
 )
-from anymoe.ops.plain.norm import norm, norm_backward
+from anymoe.ops.plain.norm import norm_backward, norm_forward
 from anymoe.ops.plain.quantize import fp8_dtypes, quantize_groups, quantize_rows
 from anymoe.ops.plain.routing import combine, route, sort, spread
 
@@ -23,8 +23,8 @@ __all__ = [
     "few_experts",
     "fp8_dtypes",
     "gathers",
-    "norm",
     "norm_backward",
+    "norm_forward",
     "packed_linear",
     "quantize_groups",
     "quantize_rows",

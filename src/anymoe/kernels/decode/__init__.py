@@ -1,0 +1,1 @@
+"""The experts' whole forward pass for few tokens."""

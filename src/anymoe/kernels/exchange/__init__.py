@@ -1,0 +1,1 @@
+"""The all-to-all of the peer transport."""

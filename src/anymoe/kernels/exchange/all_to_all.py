@@ -1,0 +1,33 @@
+"""An all-to-all of rows as four launches. Only those of one program wait, so nothing needs to be resident together."""
+
+from collections.abc import Sequence
+
+import torch
+
+from anymoe.kernels.exchange.barrier import barrier
+from anymoe.kernels.exchange.buffers import Link
+from anymoe.kernels.exchange.copy_rows import copy_rows
+from anymoe.kernels.exchange.handshake import handshake
+
+
+def exchange(
+    link: Link,
+    tensors: Sequence[torch.Tensor],
+    splits: torch.Tensor,
+    header: Sequence[int],
+    rows: int,
+    *,
+    reverse: bool,
+    zero: bool,
+    direct: bool = True,
+) -> list[torch.Tensor]:
+    """Fresh tensors of `rows` rows, and then the splits received. `direct` lets a rank's own rows skip the buffer."""
+    tensors = [tensor.resolve_conj().resolve_neg().contiguous() for tensor in tensors]
+    results = [tensor.new_empty(rows, *tensor.shape[1:]) for tensor in tensors]
+    out_splits, own = link.table.new_empty(link.world), link.rank if direct else -1
+    handshake(link, splits.long().contiguous(), header)
+    if link.world > 1 or not direct:
+        copy_rows(link, tensors, results, out_splits, receive=False, reverse=reverse, zero=zero, own=own)
+        barrier(link)
+    copy_rows(link, tensors, results, out_splits, receive=True, reverse=reverse, zero=zero, own=own)
+    return [*results, out_splits]

@@ -1,0 +1,90 @@
+"""A barrier among ranks, on the device, that gives up after a time and names the rank that it waited for."""
+
+import time
+
+import triton
+import triton.language as tl
+from triton.language.target_info import is_hip
+
+from anymoe.kernels.addressing import next_power_of_2
+from anymoe.kernels.exchange.buffers import Link
+
+_WAITING, _LATE, _GAVE_UP = tl.constexpr(1), tl.constexpr(1 << 61), tl.constexpr(1 << 62)
+
+if triton.knobs.runtime.interpret:  # which runs no assembly, and would spin on a core that another rank needs
+
+    def _nanoseconds():
+        return time.time_ns()
+
+    def _pause(start):
+        time.sleep(min(0.005 + (time.time_ns() - start.handle.data.item()) / 1e9, 0.1))
+
+else:
+
+    @triton.jit
+    def _nanoseconds():
+        return tl.extra.hip.memrealtime() * 10 if is_hip() else tl.extra.cuda.globaltimer()  # AMD's ticks at 100 MHz
+
+    @triton.jit
+    def _pause(start):
+        pass
+
+
+@triton.jit
+def words(address):
+    return address.to(tl.pointer_type(tl.int64))
+
+
+@triton.jit
+def record(table, state, world, fault):
+    """For later launches, and for the host, which reads its word without waiting for the device."""
+    tl.store(state + 1, fault)
+    tl.store(words(tl.load(table + world)), fault)
+
+
+@triton.jit
+def meet(table, state, rank, world, timeout, LANES: tl.constexpr):
+    """Returns 0 once every rank has come this far, or else the fault.
+
+    A rank releases its count of meetings into its flag in every buffer, and acquires the flags in its own. What it
+    wrote before, in this launch or an earlier one of its stream, is then visible to what the others read afterwards.
+    """
+    lane = tl.arange(0, LANES)
+    live = lane < world
+    step = tl.load(state) + 1
+    posted = words(tl.load(table + lane, live, other=0)) + rank
+    flags = words(tl.load(table + rank)) + lane
+    tl.debug_barrier()  # the releasing threads answer for the stores of all
+    tl.store(state, step)
+    tl.atomic_xchg(posted, step, live, sem="release", scope="sys")
+    start = _nanoseconds()
+    outcome = tl.full((), _WAITING, tl.int64)
+    while outcome == _WAITING:
+        seen = tl.atomic_add(flags, 0, live, sem="acquire", scope="sys")
+        # Each thread reads the clock for itself. Deciding through the reduction makes all leave the loop together.
+        behind = tl.where(_nanoseconds() - start > timeout, lane.to(tl.int64) + (_LATE + 1), _WAITING)
+        news = tl.where(seen > _GAVE_UP, seen, 0)
+        outcome = tl.max(tl.where(live, tl.where(seen < step, behind, news), 0))
+        if outcome == _WAITING:
+            _pause(start)
+    tl.debug_barrier()
+    fault = outcome & 0xFFFF
+    if fault != 0:  # tell the others whom to blame, or they would go on to blame this rank
+        tl.atomic_xchg(posted, fault + _GAVE_UP, live, sem="release", scope="sys")
+        record(table, state, world, fault)
+    return fault
+
+
+@triton.jit(do_not_specialize=["rank", "world", "timeout"])
+def meet_kernel(table, state, rank, world, timeout: tl.int64, LANES: tl.constexpr):
+    if tl.load(state + 1) == 0:
+        meet(table, state, rank, world, timeout, LANES)
+
+
+def lanes(world: int, warps: int) -> int:
+    """At least one for each thread, so that no thread repeats another's atomic."""
+    return max(64 * warps, next_power_of_2(world))
+
+
+def barrier(link: Link) -> None:
+    meet_kernel[(1,)](link.table, link.state, link.rank, link.world, link.timeout_ns, lanes(link.world, 1), num_warps=1)

@@ -1,0 +1,66 @@
+"""Opens an exchange: every rank learns every rank's splits, judges them, and works out where its rows go."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from anymoe.kernels.addressing import next_power_of_2
+from anymoe.kernels.exchange.barrier import lanes, meet, record, words
+from anymoe.kernels.exchange.buffers import FIELDS, REFUSED, Link
+
+_FIELDS, _REFUSED = tl.constexpr(FIELDS), tl.constexpr(REFUSED)
+
+
+@triton.jit(
+    do_not_specialize=["rank", "world", "timeout", "rows", "sendable", "receivable", "form", "complaint", "value"],
+    do_not_specialize_on_alignment=["splits"],
+)
+def handshake_kernel(
+    table, state, plan, splits, rank, world, timeout: tl.int64,
+    rows: tl.int64, sendable: tl.int64, receivable: tl.int64, form: tl.int64, complaint: tl.int64, value: tl.int64,
+    RANKS: tl.constexpr, LANES: tl.constexpr,
+):  # fmt: skip
+    """One program. The headers are free to overwrite: all ranks read the last ones before the last call's barrier."""
+    if tl.load(state + 1) == 0:
+        peer = tl.arange(0, RANKS)
+        live = peer < world
+        pairs = live[:, None] & live[None, :]
+        header = words(tl.load(table + peer, live, other=0)) + (world + rank * (world + _FIELDS))
+        tl.store(header, rows, live)
+        tl.store(header + 1, sendable, live)
+        tl.store(header + 2, receivable, live)
+        tl.store(header + 3, form, live)
+        tl.store(header + 4, complaint, live)
+        tl.store(header + 5, value, live)
+        tl.store(header[:, None] + (peer + _FIELDS)[None, :], tl.load(splits + peer, live)[None, :], pairs)
+
+        if meet(table, state, rank, world, timeout, LANES) == 0:
+            theirs = words(tl.load(table + rank)) + (world + peer * (world + _FIELDS))
+            counts = tl.load(theirs[:, None] + (peer + _FIELDS)[None, :], pairs, other=0, volatile=True)
+            limit, received = tl.load(theirs + 1, live, other=0, volatile=True), tl.sum(counts, 0)
+            wrong = (tl.sum(counts, 1) > limit) | (received > tl.load(theirs + 2, live, other=0, volatile=True))
+            wrong |= (tl.min(counts, 1) < 0) | (tl.max(counts, 1) > limit)  # huge splits could wrap their sum
+            wrong |= tl.load(theirs + 3, live, other=form, volatile=True) != form
+            wrong |= tl.load(theirs + 4, live, other=0, volatile=True) != 0
+            if tl.max(wrong.to(tl.int32)) != 0:
+                record(table, state, world, _REFUSED)
+            place = plan + (peer[:, None] * world + peer[None, :])
+            tl.store(place, counts, pairs)
+            tl.store(place + world * world, tl.cumsum(counts, 1) - counts, pairs)
+            tl.store(place + 2 * world * world, tl.cumsum(counts, 0) - counts, pairs)
+            tl.store(state + 2, tl.sum(tl.where(peer == rank, received, 0)))
+
+
+def handshake(link: Link, splits: torch.Tensor, header: Sequence[int]) -> None:
+    """Fills `link.plan`, or records a fault. `splits` is int64 [world] and contiguous.
+
+    When it ends, every rank has finished its earlier exchanges, so the buffers are free.
+    """
+    ranks = next_power_of_2(link.world)
+    warps = min(max(ranks * ranks // 256, 1), 16)
+    handshake_kernel[(1,)](
+        link.table, link.state, link.plan, splits, link.rank, link.world, link.timeout_ns, *header,
+        ranks, lanes(link.world, warps), num_warps=warps,
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Quantizing operands to FP8."""

@@ -1,0 +1,1 @@
+"""The grouped products of training and prefill."""

@@ -1,0 +1,97 @@
+"""The row-wise middle of the backward pass. It is a kernel of its own because it spills in a GEMM's epilogue."""
+
+import torch
+import triton
+import triton.language as tl
+
+from anymoe.activation import Epilogue
+from anymoe.kernels.activation import gate_and_up, gate_term, up_term
+from anymoe.kernels.addressing import at, cdiv, span
+from anymoe.kernels.fp8.scaling import magnitude, multiplier_and_scale
+from anymoe.operands import Operand, Scaled
+
+_NARROW, _WIDE = (4, 256, 4), (1, 2048, 8)  # rows, columns, warps
+
+
+@triton.jit(do_not_specialize=["rows", "groups"])
+def activation_backward_kernel(
+    grad, pre, weights, order, offsets, grad_pre, grad_weights, q, scales, rows, groups, width,
+    ACT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+):  # fmt: skip
+    """From `grad = dy @ down` [R,I], not yet weighted, and the pre-activation, with a = activation(pre) and weight w:
+
+    `grad_pre = w * grad * a'`, `grad_weights = sum(grad * a)`, and `w * a` in the place of `grad` for down's gradient.
+    The second saves keeping the experts' outputs, and the third their activations. Skipped rows get zeros.
+    With q, `grad_pre` is also quantized by rows, read back while it is still in the cache.
+    """
+    row = span(tl.program_id(0), ROWS)
+    exists, live = row < rows, row < tl.load(offsets + groups)
+    slot = tl.load(order + row, exists, other=0).to(tl.int64)
+    weight = tl.load(weights + slot, live, other=0.0).to(tl.float32)[:, None]
+    narrow, wide = at(row, width)[:, None], at(row, 2 * width if ACT.gated else width)[:, None]
+
+    total, largest = tl.zeros((ROWS, COLS), tl.float32), tl.zeros((ROWS, COLS), tl.int32)
+    for block in range(tl.cdiv(width, COLS)):
+        col, pair = span(block, COLS)[None, :], span(block, 2 * COLS)[None, :]
+        read, write = live[:, None] & (col < width), exists[:, None] & (col < width)
+        g = tl.load(grad + narrow + col, read, other=0.0).to(tl.float32)
+        if ACT.interleaved:
+            both = tl.load(pre + wide + pair, live[:, None] & (pair < 2 * width), other=0.0)
+            gate, up = gate_and_up(both.to(tl.float32), ACT)
+        else:
+            gate = tl.load(pre + wide + col, read, other=0.0).to(tl.float32)
+            if ACT.paired:
+                up = tl.load(pre + wide + width + col, read, other=0.0).to(tl.float32)
+
+        value, slope = gate_term(gate, ACT)
+        grad_gate = weight * g * slope
+        if ACT.gated:
+            factor, up_slope = up_term(up, ACT)
+            grad_gate, grad_up, value = grad_gate * factor, weight * g * value * up_slope, value * factor
+            largest = tl.maximum(largest, magnitude(grad_up.to(pre.dtype.element_ty)))
+        largest = tl.maximum(largest, magnitude(grad_gate.to(pre.dtype.element_ty)))
+        total += g * value
+
+        tl.debug_barrier()  # with odd widths, a thread overwrites what another one reads
+        tl.store(grad + narrow + col, weight * value, write)
+        if ACT.interleaved:
+            both = tl.join(grad_gate, grad_up).reshape(ROWS, 2 * COLS)
+            tl.store(grad_pre + wide + pair, both, exists[:, None] & (pair < 2 * width))
+        else:
+            tl.store(grad_pre + wide + col, grad_gate, write)
+            if ACT.paired:
+                tl.store(grad_pre + wide + width + col, grad_up, write)
+    tl.store(grad_weights + slot, tl.sum(total, 1), exists)
+
+    if q is not None:
+        multiplier, scale = multiplier_and_scale(tl.max(largest, 1), q.dtype.element_ty, False)
+        tl.store(scales + row, scale, exists)
+        tl.debug_barrier()  # a thread now reads what others wrote
+        full = 2 * width if ACT.gated else width
+        for block in range(tl.cdiv(full, 2 * COLS)):
+            cols = span(block, 2 * COLS)[None, :]
+            inside = exists[:, None] & (cols < full)
+            scaled = tl.load(grad_pre + wide + cols, inside, other=0.0).to(tl.float32) * multiplier[:, None]
+            tl.store(q + wide + cols, scaled.to(q.dtype.element_ty), inside)
+
+
+def activation_backward(
+    grad: torch.Tensor,
+    pre: torch.Tensor,
+    weights: torch.Tensor,
+    order: torch.Tensor,
+    offsets: torch.Tensor,
+    epilogue: Epilogue,
+    fp8: torch.dtype | None = None,
+) -> tuple[torch.Tensor, Operand, torch.Tensor, torch.Tensor]:
+    """The gradient of `pre`, the same as a GEMM's operand, that of `weights` in fp32, and the weighted activation."""
+    R, width = grad.shape
+    new = pre.new_empty if weights.numel() == R else pre.new_zeros  # slots that have no row are not reached
+    grad_pre, grad_weights = pre.new_empty(pre.shape), new(weights.shape, dtype=torch.float32)
+    scaled = Scaled(pre.new_empty(pre.shape, dtype=fp8), grad_weights.new_empty(R), pre.dtype) if fp8 else None
+    rows, cols, warps = _WIDE if scaled and width >= 2048 else _NARROW  # few long rows at a time stay in the cache
+    activation_backward_kernel[(cdiv(R, rows),)](
+        grad, pre.contiguous(), weights.contiguous(), order, offsets, grad_pre, grad_weights,
+        *(scaled[:2] if scaled else (None, None)), R, len(offsets) - 1, width, epilogue, rows, cols, num_warps=warps,
+    )  # fmt: skip
+    return grad_pre, scaled or grad_pre, grad_weights, grad

@@ -1,0 +1,177 @@
+"""The kernel, its multiplying warps and its launchers."""
+
+from typing import Any
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from anymoe.activation import IDENTITY, Epilogue
+from anymoe.kernels.addressing import at, strided
+from anymoe.kernels.device import current_target
+from anymoe.kernels.gemm.hopper import REHEARSING
+from anymoe.kernels.gemm.hopper.loading import load
+from anymoe.kernels.gemm.hopper.ring import (
+    FAR,
+    LEAST_STEPS,
+    STAGES,
+    Form,
+    advance,
+    barrier,
+    first_of_next_group,
+    place,
+    read_group,
+)
+from anymoe.kernels.gemm.hopper.storing import store_quarter, to_words
+from anymoe.operands import Gathered, Operand, Rows
+
+_SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
+_SHARED = {rank: gl.NVMMASharedLayout(128, 16, rank=rank) for rank in (2, 3, 4)}
+_BLOCKS = gl.constexpr(_SHARED[2])
+
+
+@gluon.jit
+def _start_step(ring, stage, phase, total, adds, HALF: gl.constexpr, FORM: gl.constexpr):
+    a_blocks, b_blocks, fulls, _ = ring
+    mbarrier.wait(fulls.index(stage), phase)
+    if FORM.gathers != "":  # threads wrote it, and the tensor cores will read it
+        hopper.fence_async_shared()
+    a, b = a_blocks.index(2 * stage + HALF), b_blocks.index(stage)
+    a, b = a.permute((1, 0)) if FORM.reduces else a, b.permute((1, 0)) if FORM.k_contiguous else b
+    return hopper.warpgroup_mma(a, b, total, use_acc=adds, is_async=True)
+
+
+@gluon.jit
+def _release(ring, stage, phase):
+    barrier()
+    mbarrier.arrive(ring[3].index(stage))
+    return advance(stage, phase)
+
+
+@gluon.jit
+def _add_bias(total, bias, group, col_tile, N, ACT: gl.constexpr):
+    lane = gl.arange(0, 256, gl.SliceLayout(0, _SUMS))
+    if ACT.paired:
+        cols, inside = col_tile * 128 + lane % 128 + lane // 128 * (N // 2), lane % 128 < N // 2 - col_tile * 128
+    else:
+        cols, inside = col_tile * 256 + lane, lane < N - col_tile * 256
+    return total + gl.load(bias[0] + at(group, bias[1]) + at(cols, bias[2]), inside).to(gl.float32)[None, :]
+
+
+@gluon.jit
+def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.constexpr, ACT: gl.constexpr):
+    """One warpgroup's half of every tile. While it waits for its own step, the other keeps the tensor cores busy."""
+    stage, phase, turn, first = 0, 0, 0, gl.program_id(0)
+    total = gl.zeros((64, 256), gl.float32, _SUMS)
+    words, outer, row, col_tile = to_words(total, buffers.dtype), 0, FAR + 0, 0  # no tile yet: a row that none has
+    for group in range(sizes[1]):
+        start, count, rows, tiles, steps = read_group(sizes, group, FORM)
+        for later in range(0, tiles - first, FORM.programs):
+            corner = (outer, row) if FORM.reduces else (FAR, outer, row)
+            for step in gl.static_range(LEAST_STEPS):
+                running = _start_step(ring, stage, phase, total, step > 0, HALF, FORM)
+                turn = store_quarter(words, results, corner, col_tile, buffers, turn, step, ACT)
+                total = hopper.warpgroup_mma_wait(0, deps=(running,))
+                stage, phase = _release(ring, stage, phase)
+
+            row, col_tile = place(first + later, rows, sizes)
+            row += 64 * HALF
+            busy = gl.where(row < rows, steps, LEAST_STEPS)  # a group's last tile may have no rows for this half
+            for _ in range(LEAST_STEPS, busy):
+                total = hopper.warpgroup_mma_wait(0, deps=(_start_step(ring, stage, phase, total, True, HALF, FORM),))
+                stage, phase = _release(ring, stage, phase)
+            for _ in range(busy, steps):
+                mbarrier.wait(ring[2].index(stage), phase)
+                stage, phase = _release(ring, stage, phase)
+
+            if bias is not None:
+                total = _add_bias(total, bias, group, col_tile, sizes[3], ACT)
+            words = to_words(total, buffers.dtype)
+            outer, row = (group, row) if FORM.reduces else (start + count, FAR - count + row)
+        first = first_of_next_group(first, tiles, FORM)
+
+    corner = (outer, row) if FORM.reduces else (FAR, outer, row)
+    for step in gl.static_range(LEAST_STEPS):
+        turn = store_quarter(words, results, corner, col_tile, buffers, turn, step, ACT)
+    tma.store_wait(0)
+
+
+@gluon.jit(do_not_specialize=["offsets", "groups"])
+def hopper_gemm_kernel(
+    a, b, order, bias, left, right, activated, offsets, groups, M, N, K, FORM: gl.constexpr, ACT: gl.constexpr
+):
+    """`ragged_rows_kernel` or `ragged_reduction_kernel` for 16-bit operands, with one program a processor."""
+    DTYPE: gl.constexpr = activated.dtype if left is None else left.dtype
+    a_blocks = gl.allocate_shared_memory(DTYPE, [2 * STAGES, 64, 64], _BLOCKS)
+    b_blocks = gl.allocate_shared_memory(DTYPE, [STAGES, 256, 64] if FORM.k_contiguous else [STAGES, 64, 256], _BLOCKS)
+    upper = gl.allocate_shared_memory(DTYPE, [2, 64, 64], _BLOCKS)
+    lower = gl.allocate_shared_memory(DTYPE, [2, 64, 64], _BLOCKS)
+    fulls = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empties = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(fulls.index(stage), 1 if FORM.gathers == "" else 129)  # every thread that gathers arrives too
+        mbarrier.init(empties.index(stage), 2)
+    hopper.fence_async_shared()
+
+    ring, sizes, results = (a_blocks, b_blocks, fulls, empties), (offsets, groups, M, N, K), (left, right, activated)
+    gl.warp_specialize(
+        [
+            (_multiply, (results, bias, sizes, ring, upper, 0, FORM, ACT)),
+            (_multiply, (results, bias, sizes, ring, lower, 1, FORM, ACT)),
+            (load, (a, b, order, sizes, ring, FORM)),
+        ],
+        [4, 4],
+        [232, 40] if FORM.gathers == "" else [224, 56],  # registers; the first warpgroup gets the rest of 3 x 168
+    )
+
+
+def _whole(tensor: torch.Tensor, block: list[int]) -> TensorDescriptor:
+    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block, _SHARED[len(block)])
+
+
+def _rows(matrix: Operand | None, cols: int = 64) -> Any:
+    """As `create_ragged_descriptor` lays it out: two outer axes whose strides together step back by `FAR` rows."""
+    if not isinstance(matrix, torch.Tensor):
+        return (matrix.tokens, matrix.tokens.stride(0)) if isinstance(matrix, Gathered) else None
+    stride, shape = matrix.stride(0), [0x7FFF0000, 0x7FFF0000, FAR.value, matrix.shape[1]]
+    return TensorDescriptor(matrix, shape, [2**34 - stride, stride, stride, 1], [1, 1, 64, cols], _SHARED[4])
+
+
+def _form(a: Operand, b: Operand, reduces: bool, k_contiguous: bool) -> tuple[Form, torch.Tensor | None]:
+    programs = current_target().processors
+    for name, operand in (("a", a), ("b", b)):
+        if isinstance(operand, Gathered):
+            return Form(reduces, k_contiguous, name, operand.inverse.shape[1], programs), operand.order
+    return Form(reduces, k_contiguous, "", 1, programs), None
+
+
+def _launch(form: Form, epilogue: Epilogue, *arguments: Any) -> None:
+    hopper_gemm_kernel.run(*arguments, form, epilogue, grid=(form.programs,), warmup=REHEARSING.get(), maxnreg=168)
+
+
+def rows_on_hopper(
+    a: Operand,
+    view: torch.Tensor,
+    k_contiguous: bool,
+    offsets: torch.Tensor,
+    bias: torch.Tensor | None,
+    results: tuple[torch.Tensor | None, ...],
+    epilogue: Epilogue,
+    N: int,
+) -> None:
+    """`view` is the weights with their contiguous dimension last: [G,K,N], [G,N,K] or, if paired, [G,2,N/2,K]."""
+    block = [1, 2, 128, 64] if epilogue.paired else [1, 256, 64] if k_contiguous else [1, 64, 256]
+    form, order = _form(a, view, False, k_contiguous)
+    bias = None if bias is None else bias.contiguous()  # no registers are left for an address a column
+    operands = _rows(a), _whole(view, block), order, strided(bias)
+    _launch(form, epilogue, *operands, *map(_rows, results), offsets, view.shape[0], None, N, a.shape[1])
+
+
+def reduction_on_hopper(a: Rows, b: Rows, c: torch.Tensor, offsets: torch.Tensor) -> None:
+    """At most one operand is gathered."""
+    form, order = _form(a, b, True, False)
+    operands = _rows(a), _rows(b, 256), order, None
+    _launch(form, IDENTITY, *operands, _whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)

@@ -1,0 +1,1 @@
+"""Products with weights in FP4 or FP8."""

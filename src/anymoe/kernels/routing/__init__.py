@@ -1,0 +1,1 @@
+"""Choosing experts, and moving rows between token order and expert order."""
