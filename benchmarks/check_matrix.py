@@ -13,11 +13,11 @@ from functools import partial
 import torch
 
 from anymoe import check
+from anymoe.catalog.operators import OPERATORS
 from anymoe.cli.check import launch_operators
 from anymoe.formats import pack
 from anymoe.formats.codes import FORMATS
 from anymoe.ops.linear import packed_linear
-from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS
 
 

@@ -10,7 +10,7 @@ import time
 import torch
 import triton
 
-from anymoe.ops.table import OPERATORS
+from anymoe.catalog.operators import OPERATORS
 from anymoe.shapes import PRESETS
 
 

@@ -13,8 +13,8 @@ import torch
 
 import anymoe
 from anymoe.bench.measure import compare_decoding, compare_training, describe
+from anymoe.catalog.operators import OPERATORS
 from anymoe.formats import pack
-from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS
 
 FORMATS = ("nvfp4", "mxfp4", "fp8_block")

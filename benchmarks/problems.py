@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 import anymoe
 from anymoe.bench.measure import graphed, training_step, worst_row
+from anymoe.catalog.operators import OPERATORS
 from anymoe.kernels.device import assume_target, current_target
-from anymoe.ops.table import OPERATORS
 from anymoe.shapes import PRESETS, Shape
 
 SHAPES = {**PRESETS, "narrow": Shape(1536, 256, 128, 8)}

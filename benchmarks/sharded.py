@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 import anymoe
 from anymoe.bench.measure import describe, graphed, in_turns
-from anymoe.ops.table import OPERATORS
+from anymoe.catalog.operators import OPERATORS
 from anymoe.parallel import shard_experts
 from anymoe.shapes import PRESETS
 

@@ -23,11 +23,11 @@ import typer
 
 import anymoe
 from anymoe.bench.measure import describe, graphed, median_ms, training_step, worst_row
+from anymoe.catalog.operators import OPERATORS
 from anymoe.kernels import tiles
 from anymoe.kernels.device import current_target
 from anymoe.kernels.gemm import hopper
 from anymoe.kernels.tiles import Tile
-from anymoe.ops.table import OPERATORS
 from anymoe.shapes import Shape
 
 # Qwen3-30B's and DeepSeek-V3's experts, but fewer of them, each with as many rows as in training.

@@ -7,8 +7,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import anymoe
+from anymoe.catalog.operators import OPERATORS
 from anymoe.formats import Packed
-from anymoe.ops.table import OPERATORS
 from anymoe.shapes import Shape
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 import anymoe
 import reference_fp8
-from anymoe.ops.loopback import loopback
+from anymoe.catalog.loopback import loopback
 
 FUNCTIONS = {
     "silu": F.silu,

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from anymoe import check, formats, fp8, nn, parallel
     from anymoe.activation import Activation
     from anymoe.models import load, patch
-    from anymoe.ops.experts import experts
+    from anymoe.ops.experts.api import experts
     from anymoe.ops.grouped_mm import grouped_mm
     from anymoe.ops.norm import add_rms_norm, rms_norm
     from anymoe.ops.route import route
@@ -33,7 +33,7 @@ _SUBPACKAGES = ("check", "formats", "fp8", "nn", "parallel")
 _HOMES = {
     "Activation": "activation",
     "add_rms_norm": "ops.norm",
-    "experts": "ops.experts",
+    "experts": "ops.experts.api",
     "grouped_mm": "ops.grouped_mm",
     "load": "models",
     "patch": "models",

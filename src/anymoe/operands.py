@@ -21,7 +21,7 @@ class Scaled(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """Rows in expert order that have not been copied: row r is `tokens[order[r] // k]`. See `ops.passes.Plan`."""
+    """Rows in expert order that have not been copied: row r is `tokens[order[r] // k]`. See `ops.steps.Plan`."""
 
     tokens: torch.Tensor
     order: torch.Tensor

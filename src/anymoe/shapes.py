@@ -1,6 +1,12 @@
-"""The MoE layers of real models: their sizes, weight layout and routing."""
+"""The MoE layers of real models: their sizes, weight layout and routing.
 
-from dataclasses import dataclass, field
+A config.json is read as plain JSON: that is quick, and needs no code for the model.
+"""
+
+import json
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from anymoe.activation import Activation
@@ -48,3 +54,70 @@ PRESETS = {
     "olmoe": Shape(2048, 1024, 64, 8),
     "granite-1b": Shape(1024, 512, 32, 8, routing=_RENORMALIZED),
 }
+
+# Each family's spelling, the most specific first: `intermediate_size` is often that of the dense layers.
+_KEYS = {
+    "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
+    "top_k": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_topk", "moe_k", "top_k_experts"),
+    "hidden": ("moe_latent_size", "d_model", "hidden_size"),
+    "intermediate": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size"),
+}
+_ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_act", "hidden_activation")
+_FUNCTIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+# What some families fix in their code rather than in their config.
+_LIKE = {"gpt_oss": "gpt-oss-20b", "llama4_text": "llama4-maverick", "llama4": "llama4-maverick"}
+_SIGMOID = {"deepseek_v3", "deepseek_v32", "glm4_moe", "nemotron_h", "minimax_m2", "lfm2_moe", "afmoe", "dots1"}
+_UNGATED = {"nemotron_h"}
+
+
+def find_shape(name_or_folder: str | os.PathLike[str]) -> Shape:
+    """The preset with this name, or the shape in this folder's config.json."""
+    name = os.fspath(name_or_folder)
+    if name.lower() in PRESETS:
+        return PRESETS[name.lower()]
+    if not os.path.exists(name):
+        raise ValueError(f"{name!r} is neither a folder nor a preset; the presets are {', '.join(PRESETS)}")
+    file = Path(name, "config.json") if os.path.isdir(name) else Path(name)
+    try:
+        config = json.loads(file.read_bytes())
+        if not isinstance(config, dict):
+            raise ValueError("it holds no JSON object")
+        return _read(config | (config.get("text_config") or {}) | (config.get("ffn_config") or {}))
+    except OSError as error:
+        raise ValueError(f"cannot read {file}: {error.strerror}") from None
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot take a model's shape from {file}: {error}") from None
+
+
+def _size(config: dict[str, Any], keys: tuple[str, ...]) -> int:
+    key = next((key for key in keys if config.get(key) is not None), None)
+    if key is None:
+        raise ValueError(f"an MoE model's config has one of {', '.join(keys)}, and this has none")
+    given = config[key]
+    sizes = given if isinstance(given, list) and given else [given]  # some give one for each layer
+    if not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"{key} is {given!r}, but must be a positive integer")
+    return max(sizes)
+
+
+def _read(config: dict[str, Any]) -> Shape:
+    sizes: dict[str, Any] = {field: _size(config, keys) for field, keys in _KEYS.items()}
+    if sizes["top_k"] > sizes["experts"]:
+        raise ValueError(f"it chooses {sizes['top_k']} of {sizes['experts']} experts")
+    family = config.get("model_type")
+    if family in _LIKE:
+        return replace(PRESETS[_LIKE[family]], **sizes)
+    function = next((config[key] for key in _ACTIVATION_KEYS if config.get(key)), "silu")
+    activation = Activation(
+        _FUNCTIONS.get(function, function), family not in _UNGATED, config.get("swiglu_limit") or None
+    )
+    sigmoid = config.get("scoring_func", "sigmoid" if family in _SIGMOID else "softmax") == "sigmoid"
+    routing: dict[str, Any] = {
+        "score": "sigmoid" if sigmoid else "softmax",
+        "renormalize": bool(config.get("norm_topk_prob", True)),
+        "scale": float(config.get("routed_scaling_factor") or 1),
+    }
+    if (config.get("n_group") or 1) > 1 and config.get("topk_method") != "greedy":
+        routing |= {"groups": config["n_group"], "top_groups": config.get("topk_group")}
+        routing |= {"group_score": "top2" if sigmoid else "max"}
+    return Shape(**sizes, activation=activation, selection_bias=sigmoid, routing=routing)

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from anymoe.ops.arguments import wants_fp8
 from anymoe.ops.backend import backend
-from anymoe.ops.experts import experts as run_experts
+from anymoe.ops.experts.api import experts as run_experts
+from anymoe.ops.experts.autograd import sort
 from anymoe.ops.norm import rms_norm as run_norm
-from anymoe.ops.projections import sort
 from anymoe.parallel.dispatch import collect, dispatch
 from anymoe.parallel.headers import DEFAULT_TIMEOUT
 from anymoe.parallel.link import Link, check_capacity

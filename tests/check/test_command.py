@@ -60,8 +60,8 @@ def with_a_new_operator(device):
 
     import torch
 
+    from anymoe.catalog.operators import OPERATORS, Operator
     from anymoe.cli.check import launch_operators
-    from anymoe.ops.table import OPERATORS, Operator
     from anymoe.shapes import PRESETS
 
     route = OPERATORS["route"]

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 import ranks
+from anymoe.catalog.operators import OPERATORS
 from anymoe.cli import app
 from anymoe.doctor import machine, self_test
 from anymoe.doctor.report import Report
 from anymoe.ops import plain
-from anymoe.ops.table import OPERATORS
 
 
 def run(*arguments):

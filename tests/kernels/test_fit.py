@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import anymoe
-from anymoe.ops.table import OPERATORS
+from anymoe.catalog.operators import OPERATORS
 from anymoe.shapes import Shape
 
 hopper = pytest.importorskip("anymoe.kernels.gemm.hopper")

@@ -5,7 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
-from anymoe.ops.table import OPERATORS
+from anymoe.catalog.operators import OPERATORS
 from anymoe.shapes import Shape
 from calls import moved
 

@@ -7,7 +7,7 @@ import torch
 
 import anymoe
 import reference
-from anymoe.ops.table import OPERATORS
+from anymoe.catalog.operators import OPERATORS
 from anymoe.shapes import Shape
 from calls import experts_call, grouped_mm_call, replace
 from reference import assert_matches_reference, assert_rows_close

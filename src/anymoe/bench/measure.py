@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from anymoe.ops.table import Call
+from anymoe.catalog.operators import Call
 
 Implementation = Callable[..., Tensor]
 Work = Callable[[], Any]

@@ -33,7 +33,7 @@ def bench(
 
     It times the forward pass, the training step and decoding. Results are compared first: exits with 1 if they differ.
     """
-    from anymoe.model_config import find_shape
+    from anymoe.shapes import find_shape
 
     try:
         shape = find_shape(model)
@@ -49,8 +49,8 @@ def bench(
 
     from anymoe.bench.baseline import pytorch_experts
     from anymoe.bench.measure import compare_decoding, compare_training, describe
+    from anymoe.catalog.operators import OPERATORS
     from anymoe.ops import experts as ours
-    from anymoe.ops.table import OPERATORS
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokens = tokens or (64 if device.type == "cpu" else 16_384)

@@ -45,7 +45,7 @@ def check(
 
     from anymoe.check.render import show
     from anymoe.check.runner import run_with_progress
-    from anymoe.model_config import find_shape
+    from anymoe.shapes import find_shape
 
     errors = Console(stderr=True)
     with one_line_errors(status=2):
@@ -73,9 +73,9 @@ def launch_operators(shape: "Shape", tokens: int, dtype: str, device: "torch.dev
     """Runs every operator in the table, forward and backward. This is the function that the checker is given."""
     import torch
 
+    from anymoe.catalog.operators import OPERATORS
     from anymoe.check import recording
     from anymoe.kernels.device import current_target
-    from anymoe.ops.table import OPERATORS
 
     for operator in OPERATORS.values():
         if reason := operator.refuses(current_target()):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anymoe.catalog.operators import OPERATORS, Call, Operator
 from anymoe.doctor.report import Report, summary
-from anymoe.ops.table import OPERATORS, Call, Operator
 from anymoe.shapes import Shape
 
 _SHAPE, _TOKENS = Shape(hidden=256, intermediate=128, experts=4, top_k=2), 96

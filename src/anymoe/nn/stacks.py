@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from anymoe.activation import Activation
 from anymoe.formats import Packed
-from anymoe.ops.experts import experts
+from anymoe.ops.experts.api import experts
 
 ADAPTER = "adapter"  # a child module, called with x for the keywords of `anymoe.experts`
 SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights)

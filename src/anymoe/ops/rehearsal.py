@@ -12,15 +12,15 @@ from torch import Tensor
 
 from anymoe.activation import Epilogue
 from anymoe.formats.codes import Stack
-from anymoe.ops import passes
-from anymoe.ops.passes import Plan
+from anymoe.ops.experts import steps
+from anymoe.ops.experts.steps import Plan
 from anymoe.ops.products import Products
 
 _rehearsed: set[tuple[object, ...]] = set()
 
 
 def rehearse(mm: Products, plan: Plan, x: Tensor, gate_up: Stack, bias: Tensor | None, epilogue: Epilogue) -> None:
-    """Takes the arguments of `passes.up`. It does its work once for each kind of layer."""
+    """Takes the arguments of `steps.up`. It does its work once for each kind of layer."""
     if mm.fp8 or not isinstance(gate_up, Tensor):
         return
     (experts, width, _), rows = gate_up.shape, plan.order.shape[0]
@@ -40,6 +40,6 @@ def _step(plan: Plan, x: Tensor, gate_up: Tensor, biased: bool, epilogue: Epilog
     pre, weights, inner = x.new_empty(len(plan.order), width), x.new_empty(0), width // (1 + epilogue.gated)
     down = x.new_empty(experts, hidden, inner) if gate_up.stride(2) == 1 else x.new_empty(experts, inner, hidden).mT
     up_bias, down_bias = (x.new_empty(experts, size) if biased else None for size in (width, hidden))
-    y = passes.down(mm, plan, passes.up(mm, plan, x, gate_up, up_bias, epilogue, pre), weights, down, down_bias)
-    passes.down_backward(mm, plan, y, pre, weights, down, None, epilogue, True, False)
-    passes.up_backward(mm, plan, pre, pre, x, gate_up, False)
+    y = steps.down(mm, plan, steps.up(mm, plan, x, gate_up, up_bias, epilogue, pre), weights, down, down_bias)
+    steps.down_backward(mm, plan, y, pre, weights, down, None, epilogue, True, False)
+    steps.up_backward(mm, plan, pre, pre, x, gate_up, False)

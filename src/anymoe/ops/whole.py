@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from anymoe.ops import passes
 from anymoe.ops.custom import custom_op
 from anymoe.ops.encoding import decode, put_together
-from anymoe.ops.passes import Plan
+from anymoe.ops.experts import steps
+from anymoe.ops.experts.steps import Plan
 from anymoe.ops.products import products
 
 
@@ -43,8 +43,8 @@ def forward_only(
             return few(x, ids, weights, first, gate_up_bias, second, down_bias, epilogue)
         order, *rest = mm.run.sort(ids, len(down))
         plan = Plan(order[:rows], *rest)
-        activated = passes.up(mm, plan, x, first, gate_up_bias, epilogue, None)
-        return passes.down(mm, plan, activated, weights, second, down_bias)
+        activated = steps.up(mm, plan, x, first, gate_up_bias, epilogue, None)
+        return steps.down(mm, plan, activated, weights, second, down_bias)
 
 
 @forward_only.register_fake
@@ -68,8 +68,8 @@ def train_fp8(
     """The result, and the pre-activation for backward."""
     plan, pre = Plan(order, inverse, offsets), x.new_empty(len(order), gate_up.shape[1])
     with products(x, True) as mm:
-        activated = passes.up(mm, plan, x, gate_up, gate_up_bias, decode(activation), pre)
-        return passes.down(mm, plan, activated, weights, down, down_bias), pre
+        activated = steps.up(mm, plan, x, gate_up, gate_up_bias, decode(activation), pre)
+        return steps.down(mm, plan, activated, weights, down, down_bias), pre
 
 
 @train_fp8.register_fake
@@ -95,10 +95,10 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     plan, epilogue = Plan(order, inverse, offsets), decode(activation)
     with products(grad, True) as mm:
-        operand, grad_pre, grad_weights, grad_down, grad_down_bias = passes.down_backward(
+        operand, grad_pre, grad_weights, grad_down, grad_down_bias = steps.down_backward(
             mm, plan, grad, pre, weights, down, down_bias, epilogue, needs[4], needs[5], quantizes=needs[0]
         )
-        first = passes.up_backward(mm, plan, grad_pre, operand if needs[0] else None, x, gate_up, needs[2])
+        first = steps.up_backward(mm, plan, grad_pre, operand if needs[0] else None, x, gate_up, needs[2])
     return *first, grad_weights, grad_down, grad_down_bias
 
 
@@ -107,9 +107,9 @@ def _(grad: Tensor, x: Tensor | None, gate_up: Tensor, weights: Tensor, down: Te
     needs = rest[-1]
     return (
         grad.new_empty(grad.shape if needs[0] else (0,)),
-        *passes.empty_parameter_gradients(grad, gate_up, *needs[1:3]),
+        *steps.empty_parameter_gradients(grad, gate_up, *needs[1:3]),
         weights.new_empty(weights.shape),
-        *passes.empty_parameter_gradients(grad, down, *needs[4:6]),
+        *steps.empty_parameter_gradients(grad, down, *needs[4:6]),
     )
 
 
@@ -124,7 +124,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | Non
     needs = ctx.needs_input_grad
     if grad is None:
         return (None,) * len(needs)
-    return passes.needed(_backward(grad, *ctx.saved_tensors, ctx.activation, list(needs[:6])), needs)
+    return steps.needed(_backward(grad, *ctx.saved_tensors, ctx.activation, list(needs[:6])), needs)
 
 
 train_fp8.register_autograd(_differentiate, setup_context=_save)

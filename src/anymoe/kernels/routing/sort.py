@@ -36,7 +36,7 @@ def sort_kernel(ids, table, order, inverse, slots, experts, CHUNK: tl.constexpr,
 
 
 def sort(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The fields of `anymoe.ops.passes.Plan` for ids [T,k]."""
+    """The fields of `anymoe.ops.experts.steps.Plan` for ids [T,k]."""
     ids, slots = ids.contiguous(), ids.numel()
     chunks = max(1, cdiv(slots, _CHUNK))
     order, inverse = ids.new_empty(slots, dtype=torch.int32), ids.new_empty(ids.shape, dtype=torch.int32)

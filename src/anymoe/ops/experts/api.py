@@ -12,8 +12,8 @@ from anymoe.formats import Packed
 from anymoe.ops import plain
 from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_stack, check_tensor, wants_fp8
 from anymoe.ops.encoding import UNPACKED, as_epilogue, encode, take_apart
+from anymoe.ops.experts.autograd import project_down, project_up, sort
 from anymoe.ops.grouped_mm import grouped_mm
-from anymoe.ops.projections import project_down, project_up, sort
 from anymoe.ops.whole import forward_only, train_fp8
 
 Adapter = tuple[Tensor, Tensor]

@@ -5,8 +5,7 @@ import pytest
 import transformers
 
 from anymoe.activation import find_activation
-from anymoe.model_config import find_shape
-from anymoe.shapes import PRESETS
+from anymoe.shapes import PRESETS, find_shape
 
 DEFAULT_ROUTING = {"score": "softmax", "renormalize": False, "scale": 1.0, "group_score": "top2"}
 

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from anymoe.ops.table import OPERATORS
+from anymoe.catalog.operators import OPERATORS
 from anymoe.shapes import PRESETS
 from calls import LAYOUTS, moved, with_layouts
 from reference import assert_matches_reference, assert_same_bits, poisoned, results

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymoe.ops import passes
 from anymoe.ops.custom import custom_op
 from anymoe.ops.encoding import decode, put_together
-from anymoe.ops.passes import Plan
+from anymoe.ops.experts import steps
+from anymoe.ops.experts.steps import Plan
 from anymoe.ops.products import products
 from anymoe.ops.rehearsal import rehearse
 
@@ -55,7 +55,7 @@ def project_up(
             return mm.run.zero_tail(pre, offsets), x.new_empty(0)
         pre, epilogue = x.new_empty(len(order), gate_up.shape[1]), decode(activation)
         rehearse(mm, plan, x, stack, bias, epilogue)
-        return pre, passes.up(mm, plan, x, stack, bias, epilogue, pre)
+        return pre, steps.up(mm, plan, x, stack, bias, epilogue, pre)
 
 
 @project_up.register_fake
@@ -83,7 +83,7 @@ def _up_backward(
     stack = put_together(gate_up, format, scales, global_scales)
     with products(grad, fp8) as mm:
         operand = mm.rows(grad) if needs_x else None
-        return passes.up_backward(mm, Plan(order, inverse, offsets), grad, operand, x, stack, needs_bias)
+        return steps.up_backward(mm, Plan(order, inverse, offsets), grad, operand, x, stack, needs_bias)
 
 
 @_up_backward.register_fake
@@ -93,7 +93,7 @@ def _(
     _, scales, global_scales, format, _, needs_x, needs_bias = rest
     hidden = put_together(gate_up, format, scales, global_scales).shape[2]
     grad_x = grad.new_empty((inverse.shape[0], hidden) if needs_x else (0,))
-    return grad_x, *passes.empty_parameter_gradients(grad, gate_up, x is not None, needs_bias)
+    return grad_x, *steps.empty_parameter_gradients(grad, gate_up, x is not None, needs_bias)
 
 
 def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -107,7 +107,7 @@ def _differentiate_up(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | 
     needs = ctx.needs_input_grad
     if grad is None:
         return (None,) * len(needs)
-    return passes.needed(_up_backward(grad, *ctx.saved_tensors, ctx.format, ctx.fp8, needs[0], needs[2]), needs)
+    return steps.needed(_up_backward(grad, *ctx.saved_tensors, ctx.format, ctx.fp8, needs[0], needs[2]), needs)
 
 
 project_up.register_autograd(_differentiate_up, setup_context=_save_up)
@@ -132,7 +132,7 @@ def project_down(
     """The weighted sum of each token's experts. `activated` must be the activation of `pre`, and gets no gradient."""
     stack = put_together(down, format, scales, global_scales)
     with products(pre, fp8) as mm:
-        return passes.down(mm, Plan(order, inverse, offsets), activated, weights, stack, bias)
+        return steps.down(mm, Plan(order, inverse, offsets), activated, weights, stack, bias)
 
 
 @project_down.register_fake
@@ -161,7 +161,7 @@ def _down_backward(
     plan, epilogue = Plan(order, inverse, offsets), decode(activation)
     stack = put_together(down, format, scales, global_scales)
     with products(grad, fp8) as mm:
-        return passes.down_backward(mm, plan, grad, pre, weights, stack, bias, epilogue, needs_down, needs_bias)[1:]
+        return steps.down_backward(mm, plan, grad, pre, weights, stack, bias, epilogue, needs_down, needs_bias)[1:]
 
 
 @_down_backward.register_fake
@@ -169,7 +169,7 @@ def _(grad: Tensor, pre: Tensor, weights: Tensor, down: Tensor, *rest: Any) -> t
     return (
         pre.new_empty(pre.shape),
         weights.new_empty(weights.shape),
-        *passes.empty_parameter_gradients(grad, down, *rest[-2:]),
+        *steps.empty_parameter_gradients(grad, down, *rest[-2:]),
     )
 
 
@@ -181,7 +181,7 @@ def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate_down(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
     grads = _down_backward(grad, *ctx.saved_tensors, ctx.format, ctx.activation, ctx.fp8, *needs[2:4])
-    return passes.needed(grads, needs)
+    return steps.needed(grads, needs)
 
 
 project_down.register_autograd(_differentiate_down, setup_context=_save_down)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from anymoe.activation import find_activation
+from anymoe.catalog.loopback import loopback
 from anymoe.formats import pack
 from anymoe.formats.codes import FORMATS
-from anymoe.ops.experts import experts
+from anymoe.ops.experts.api import experts
 from anymoe.ops.grouped_mm import grouped_mm
-from anymoe.ops.loopback import loopback
 from anymoe.ops.norm import add_rms_norm, rms_norm
 from anymoe.ops.quantize import device_dialects, quantize_groups, quantize_rows, scaled_grouped_mm
 from anymoe.ops.route import route

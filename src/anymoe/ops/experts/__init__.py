@@ -1,0 +1,1 @@
+"""`anymoe.experts`: its interface, its autograd node, and its steps."""
