@@ -20,8 +20,8 @@ from anymoe.ops.experts.api import experts as run_experts
 from anymoe.ops.experts.autograd import sort
 from anymoe.ops.norm import rms_norm as run_norm
 from anymoe.parallel.dispatch import collect, dispatch
-from anymoe.parallel.headers import DEFAULT_TIMEOUT
 from anymoe.parallel.link import Link, check_capacity
+from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
 
 if torchtitan.__version__ != "0.4.0":  # its hooks change from one release to the next
     raise ImportError(f"torchtitan is {torchtitan.__version__}, but anymoe's overrides need 0.4.0")

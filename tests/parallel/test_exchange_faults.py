@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 import ranks
-from anymoe.parallel import AllToAllV, connect
+from anymoe.parallel import AllToAllV
+from anymoe.parallel.transport import connect
 
 
 def make(device, transport, **changes):
@@ -152,7 +153,7 @@ def test_cpus_take_the_collective():
 
 
 def sabotaged(device, how):
-    from anymoe.parallel import peer
+    from anymoe.parallel.transport import peer
 
     def damaged(*arguments, move=peer.exchange, **keywords):
         out, splits = move(*arguments, **keywords)

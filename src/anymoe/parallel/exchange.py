@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 
-from anymoe.parallel.headers import DEFAULT_TIMEOUT, Settings
-from anymoe.parallel.operator import TRANSPORTS, operator_for
-from anymoe.parallel.transports import open_transport
+from anymoe.parallel.operators import TRANSPORTS, operator_for
+from anymoe.parallel.transport.choose import open_transport
+from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT, Settings
 
 _numbers = itertools.count()
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.parallel.headers import DEFAULT_TIMEOUT, Settings, row_bytes
-from anymoe.parallel.transports import open_transport
+from anymoe.parallel.transport.choose import open_transport
+from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT, Settings, row_bytes
 
 DEFAULT_CAPACITY = 32_768
 _ROUTING_BYTES = 8 * 64  # an id and a weight for each of a token's choices

@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 from anymoe.formats import Packed
 from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, find_stacks, stacks_of
 from anymoe.parallel.agreement import agree
-from anymoe.parallel.headers import DEFAULT_TIMEOUT
 from anymoe.parallel.link import Link, check_capacity
 from anymoe.parallel.sharded import Sharding
 from anymoe.parallel.shares import Cut, Halves, Read, attributes_of, make_share, plan_cuts
+from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.parallel.headers import Settings, make_header, row_bytes, silence, verdict
+from anymoe.parallel.transport.headers import Settings, make_header, row_bytes, silence, verdict
 
 _GRACE = 2.0  # seconds that ranks get to answer a roll call, at the least
 

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.parallel.agreement import agree, gather
-from anymoe.parallel.collective import Collective
-from anymoe.parallel.connect import Unavailable, connect
-from anymoe.parallel.headers import Settings
+from anymoe.parallel.transport.collective import Collective
+from anymoe.parallel.transport.connect import Unavailable, connect
+from anymoe.parallel.transport.headers import Settings
 
 _log = logging.getLogger("anymoe")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._library.effects import EffectType
 
-from anymoe.parallel.transports import Transport
+from anymoe.parallel.transport.choose import Transport
 
 # Operators take no objects, so they are given a name to look up.
 TRANSPORTS: weakref.WeakValueDictionary[str, Transport] = weakref.WeakValueDictionary()

@@ -8,7 +8,7 @@ from torch import Tensor
 from anymoe.kernels.exchange.all_to_all import exchange
 from anymoe.kernels.exchange.buffers import REFUSED, headers_in, make_link
 from anymoe.kernels.exchange.handshake import handshake
-from anymoe.parallel.headers import Settings, make_header, silence, verdict
+from anymoe.parallel.transport.headers import Settings, make_header, silence, verdict
 
 
 class Peer:

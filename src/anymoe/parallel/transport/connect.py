@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.parallel.agreement import gather
-from anymoe.parallel.headers import Settings
+from anymoe.parallel.transport.headers import Settings
 
 if TYPE_CHECKING:  # it imports Triton
-    from anymoe.parallel.peer import Peer
+    from anymoe.parallel.transport.peer import Peer
 
 _T = TypeVar("_T")
 _MAPPING_SECONDS, _TRIAL_SECONDS, _TRIAL_ROWS = 60.0, 20.0, 2
@@ -52,7 +52,7 @@ def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) 
     together(lambda: _require(settings, device, places))
 
     from anymoe.kernels.exchange.buffers import offset_of
-    from anymoe.parallel.peer import Peer
+    from anymoe.parallel.transport.peer import Peer
 
     # The trial needs rows for all ranks, however few the user does.
     trial = dataclasses.replace(settings, max_rows=_TRIAL_ROWS * world, timeout=_TRIAL_SECONDS)
@@ -87,7 +87,7 @@ def _require(settings: Settings, device: torch.device, places: list[tuple[str, s
         needed = other != device.index and str(torch.cuda.get_device_properties(other).uuid) in taken
         if needed and not torch.cuda.can_device_access_peer(device, other):
             raise Unavailable(f"GPU {device.index} has no peer access to GPU {other}")
-    import anymoe.parallel.peer  # noqa: F401
+    import anymoe.parallel.transport.peer  # noqa: F401
 
 
 def _allocate(
