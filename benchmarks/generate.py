@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import anymoe
 from anymoe.formats import pack
-from anymoe.models.decoding import Decoder
+from anymoe.models.generate.loop import Decoder
 
 QWEN3_30B = {
     "vocab_size": 151936,

@@ -108,9 +108,9 @@ def folder(models, tmp_path, monkeypatch):
 @contextlib.contextmanager
 def served():
     """What `anymoe serve` would start, but on a free port."""
-    from anymoe.models.opening import Source
+    from anymoe.models.generate.source import Source
 
-    server = pytest.importorskip("anymoe.models.serving").build(Source(GRANITE))
+    server = pytest.importorskip("anymoe.models.server.app").build(Source(GRANITE))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import anymoe
 from anymoe.cli import app
-from anymoe.models.opening import Source
+from anymoe.models.generate.source import Source
 
 WORDS = ["<end>", "user", "assistant", "[bold]", *(f"w{i}" for i in range(60))]
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}{{ ' assistant' if add_generation_prompt }}"
@@ -113,7 +113,7 @@ def test_the_tokenizer_keeps_spaces_before_punctuation(tmp_path):
 
 
 def test_a_package_that_the_model_needs_is_one_clear_error(saved, monkeypatch):
-    monkeypatch.setattr("anymoe.models.opening.load", mock.Mock(side_effect=ImportError("it needs flash_attn")))
+    monkeypatch.setattr("anymoe.models.generate.source.load", mock.Mock(side_effect=ImportError("it needs flash_attn")))
     result = generate(saved[0], "w1")
     assert (result.exit_code, result.stderr) == (1, "error: it needs flash_attn\n")
 
@@ -143,7 +143,7 @@ def test_stops_at_the_tokenizers_end_token_too(saved, tmp_path):
     ],
 )
 def test_what_the_model_cannot_do_fails_before_it_loads(saved, monkeypatch, arguments, message):
-    monkeypatch.setattr("anymoe.models.opening.load", None)
+    monkeypatch.setattr("anymoe.models.generate.source.load", None)
     result = generate(saved[0], *arguments)
     assert (result.exit_code, result.stdout) == (1, "")
     assert re.search(f"^error: .*{message}", result.stderr, re.MULTILINE)

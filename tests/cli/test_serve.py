@@ -20,12 +20,12 @@ from typer.testing import CliRunner
 
 import anymoe
 from anymoe.cli import app
-from anymoe.models.decoding import Decoder
-from anymoe.models.opening import Source
+from anymoe.models.generate.loop import Decoder
+from anymoe.models.generate.source import Source
 
 openai = pytest.importorskip("openai")
-serving = pytest.importorskip("anymoe.models.serving")
-answers = pytest.importorskip("anymoe.models.answers")
+serving = pytest.importorskip("anymoe.models.server.app")
+answers = pytest.importorskip("anymoe.models.server.templates")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORDS = ["<unknown>", "user", "assistant", "system", "tool", *(f"w{i}" for i in range(59))]

@@ -15,7 +15,7 @@ import anymoe
 import ranks
 from anymoe.parallel import shard_experts
 
-ranks.preload("anymoe.models.patching")
+ranks.preload("anymoe.models.patch")
 H, E = 32, 4
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 

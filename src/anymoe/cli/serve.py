@@ -31,8 +31,8 @@ def serve(
             raise OSError(f"cannot listen on {host} port {port}: {error.strerror}") from error
 
         with listener:
-            from anymoe.models.opening import Source
-            from anymoe.models.serving import build
+            from anymoe.models.generate.source import Source
+            from anymoe.models.server.app import build
 
             source = Source(model, quantize, adapters, device_map, trust_remote_code, cuda_graphs)
             server, shown = build(source), f"[{host}]" if ":" in host else host

@@ -1,6 +1,6 @@
 """Runs transformers models on anymoe. Importing this registers the experts implementation "anymoe"."""
 
-from anymoe.models.loading import load
-from anymoe.models.patching import patch
+from anymoe.models.checkpoint.load import load
+from anymoe.models.patch import patch
 
 __all__ = ["load", "patch"]

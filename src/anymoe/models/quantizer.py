@@ -20,11 +20,11 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anymoe.formats import Packed
+from anymoe.models.checkpoint.assemble import Projection
+from anymoe.models.checkpoint.files import list_weights
+from anymoe.models.checkpoint.manifest import HIDDEN, Plan
+from anymoe.models.checkpoint.schemes import SCHEMES, UNUSED_KEYS
 from anymoe.models.interface import NAME, on_interface
-from anymoe.models.plan import HIDDEN, Plan
-from anymoe.models.projection import Projection
-from anymoe.models.schemes import SCHEMES, UNUSED_KEYS
-from anymoe.models.stored import list_weights
 from anymoe.nn.linear import PackedLinear
 from anymoe.ops.arguments import FLOATS
 

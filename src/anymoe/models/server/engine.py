@@ -12,11 +12,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.cli.serving import model_manager
 
-from anymoe.models.answers import match_template
-from anymoe.models.decoding import Decoder
-from anymoe.models.opening import Source, context_length
-from anymoe.models.sampling import Sampling, count_penalty
-from anymoe.models.stops import find_stop
+from anymoe.models.generate.loop import Decoder
+from anymoe.models.generate.sampling import Sampling, count_penalty
+from anymoe.models.generate.source import Source, context_length
+from anymoe.models.server.replies import find_stop
+from anymoe.models.server.templates import match_template
 
 SPAWNS = hasattr(model_manager, "ModelLoader")
 SETTINGS = "anymoe"  # the entry of a request's generation config that holds all of its settings

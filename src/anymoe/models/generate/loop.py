@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.models.graphs import NoGraph, record
-from anymoe.models.step import Step, find_cache
+from anymoe.models.generate.cuda_graph import NoGraph, record
+from anymoe.models.generate.static_cache import Step, find_cache
 
 SMALLEST, STRIDE = 256, 4096  # the cache's capacity doubles from the one to the other, then grows by the other
 

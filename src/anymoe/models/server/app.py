@@ -17,10 +17,10 @@ from transformers.cli.serving.model_manager import ModelManager
 from transformers.cli.serving.server import build_server
 from transformers.cli.serving.utils import GenerationState, Modality
 
-from anymoe.models.chat import Chat, parse
-from anymoe.models.engine import CONNECTED, SETTINGS, SPAWNS, Loader
-from anymoe.models.opening import Source, context_length, room_after
-from anymoe.models.stops import finish_reply, finish_stream
+from anymoe.models.generate.source import Source, context_length, room_after
+from anymoe.models.server.engine import CONNECTED, SETTINGS, SPAWNS, Loader
+from anymoe.models.server.replies import finish_reply, finish_stream
+from anymoe.models.server.requests import Chat, parse
 
 MAX_BYTES = 8 << 20
 _UNLIMITED = 4096  # an answer's tokens, when neither the request nor the model names a limit

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from anymoe.formats import Packed
 from anymoe.formats.codes import FORMATS
-from anymoe.models.schemes import Scheme
+from anymoe.models.checkpoint.schemes import Scheme
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _NARROW = ("U8", "I8", "F4", "F8")  # how the names of dtypes begin that mean nothing without a scale

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import TextStreamer
 
-from anymoe.models.decoding import Decoder
-from anymoe.models.opening import Source, advice_on_memory, context_length, room_after
-from anymoe.models.sampling import Sampling
+from anymoe.models.generate.loop import Decoder
+from anymoe.models.generate.sampling import Sampling
+from anymoe.models.generate.source import Source, advice_on_memory, context_length, room_after
 
 
 @dataclass(frozen=True)

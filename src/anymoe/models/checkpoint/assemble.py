@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anymoe.formats import Packed, pack
-from anymoe.models.stored import Weight, dense
+from anymoe.models.checkpoint.files import Weight, dense
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.\w+\.weight$)")  # the expert's, in "layers.3.experts.7.w1.weight"
 # transformers' conversions that we know to move whole rows, with the dimensions that they do it along.

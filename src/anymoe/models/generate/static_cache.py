@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from anymoe.models.graphs import NoGraph
+from anymoe.models.generate.cuda_graph import NoGraph
 
 _GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")  # by name, since subclasses hold more
 _CONSTANT = ("LinearAttentionLayer", "DummyLayer")

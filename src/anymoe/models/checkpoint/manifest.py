@@ -14,10 +14,10 @@ from transformers.core_model_loading import (
 )
 
 from anymoe.formats.codes import FORMATS
+from anymoe.models.checkpoint.assemble import Projection, expert_number
+from anymoe.models.checkpoint.files import Weight
 from anymoe.models.interface import projections
-from anymoe.models.patching import find_experts
-from anymoe.models.projection import Projection, expert_number
-from anymoe.models.stored import Weight
+from anymoe.models.patch import find_experts
 
 HIDDEN = "read_by_anymoe"
 

@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from anymoe.models.loading import check_json, load, read_config
+from anymoe.models.checkpoint.load import check_json, load, read_config
 from anymoe.nn.adapters import load_adapters, open_adapters
 
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")

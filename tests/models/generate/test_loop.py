@@ -10,10 +10,10 @@ from transformers import Qwen3NextConfig
 
 import anymoe
 from anymoe.formats import pack
-from anymoe.models import decoding, step
-from anymoe.models.decoding import Decoder
-from anymoe.models.graphs import NoGraph
-from anymoe.models.opening import context_length
+from anymoe.models.generate import loop, static_cache
+from anymoe.models.generate.cuda_graph import NoGraph
+from anymoe.models.generate.loop import Decoder
+from anymoe.models.generate.source import context_length
 from anymoe.nn.stacks import find_stacks, stacks_of
 
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -46,13 +46,13 @@ def trace(function, device, check):
 @pytest.fixture
 def recordings(monkeypatch):
     """The capacity of each step recorded. The cache starts at 8 tokens, and from 16 on is long and grows by 16."""
-    record, seen = decoding.record if torch.cuda.is_available() else trace, []
-    monkeypatch.setattr(decoding, "record", lambda f, *a, **k: (seen.append(f.capacity), record(f, *a, **k))[1])
-    monkeypatch.setattr(decoding, "on_gpu", lambda model: True)
-    monkeypatch.setattr(decoding, "SMALLEST", 8)
-    monkeypatch.setattr(decoding, "STRIDE", 16)
-    monkeypatch.setattr(step, "_LONG", 16)
-    monkeypatch.setattr(step, "_PIECE", 8)
+    record, seen = loop.record if torch.cuda.is_available() else trace, []
+    monkeypatch.setattr(loop, "record", lambda f, *a, **k: (seen.append(f.capacity), record(f, *a, **k))[1])
+    monkeypatch.setattr(loop, "on_gpu", lambda model: True)
+    monkeypatch.setattr(loop, "SMALLEST", 8)
+    monkeypatch.setattr(loop, "STRIDE", 16)
+    monkeypatch.setattr(static_cache, "_LONG", 16)
+    monkeypatch.setattr(static_cache, "_PIECE", 8)
     return seen
 
 
@@ -104,7 +104,7 @@ def test_replays_match_transformers_past_windows_and_across_prompts(build, recor
 
 
 def test_the_comparison_would_see_a_frozen_count(build, recordings, monkeypatch):
-    monkeypatch.setattr(step._FixedLayer, "get_seq_length", lambda self: 5)
+    monkeypatch.setattr(static_cache._FixedLayer, "get_seq_length", lambda self: 5)
     with pytest.raises(AssertionError, match="not close"):
         assert_same(Decoder(build("qwen3_moe")), [5, 9, 33, 7, 21], 3)
 
@@ -133,10 +133,10 @@ def test_where_a_graph_would_be_wrong_it_decodes_without_and_says_so_once(
     if reason == "several places":
         model.register_buffer("offloaded", torch.empty(1, device="meta"))
     elif reason == "takes no mask":
-        monkeypatch.setitem(step.ALL_ATTENTION_FUNCTIONS, "other", step.ALL_ATTENTION_FUNCTIONS["sdpa"])
+        monkeypatch.setitem(static_cache.ALL_ATTENTION_FUNCTIONS, "other", static_cache.ALL_ATTENTION_FUNCTIONS["sdpa"])
         model.config._attn_implementation = "other"
     elif reason == "cannot hold":
-        monkeypatch.setattr(step, "_GROWING", ())
+        monkeypatch.setattr(static_cache, "_GROWING", ())
     decoder = Decoder(model)
     for _ in range(2):
         assert_same(decoder, [5, 9, 33], 8)
@@ -157,7 +157,7 @@ def test_a_rope_factor_stretches_the_context(tiny_config):
 )
 def test_in_bf16_a_graph_gives_the_bits_of_its_step_run_eagerly(build, family, format, monkeypatch, capsys):
     model = build(family).bfloat16()
-    monkeypatch.setattr(step, "_LONG", 512)
+    monkeypatch.setattr(static_cache, "_LONG", 512)
     for module, layout in find_stacks(model).values() if format else []:
         for name, weight in zip((layout.first, "down_proj"), stacks_of(module, layout)[:2], strict=True):
             delattr(module, name)
@@ -168,7 +168,7 @@ def test_in_bf16_a_graph_gives_the_bits_of_its_step_run_eagerly(build, family, f
         return [run(decoder, [5, 9, 33], 30), run(decoder, [*range(3, 63)] * 4, 60, **SAMPLE)]
 
     replayed = answers()
-    monkeypatch.setattr(decoding, "record", lambda function, device, check: function)
+    monkeypatch.setattr(loop, "record", lambda function, device, check: function)
     for (tokens, logits), (expected, exact) in zip(replayed, answers(), strict=True):
         torch.testing.assert_close(logits, exact, atol=0, rtol=0)
         assert tokens == expected

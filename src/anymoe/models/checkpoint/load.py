@@ -19,10 +19,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 from transformers.utils import cached_file
 
 from anymoe.formats.codes import find_format
-from anymoe.models.patching import find_experts, patch
+from anymoe.models.checkpoint.files import open_file
+from anymoe.models.checkpoint.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
+from anymoe.models.patch import find_experts, patch
 from anymoe.models.quantizer import PackedConfig
-from anymoe.models.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
-from anymoe.models.stored import open_file
 from anymoe.nn.stacks import ADAPTER
 
 _QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|zero_point|g_idx)$")

@@ -1,0 +1,1 @@
+"""`anymoe.load`: from a checkpoint's files to a patched model."""

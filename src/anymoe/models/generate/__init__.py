@@ -1,0 +1,1 @@
+"""Generating text, for `anymoe generate` and for the server."""

@@ -1,0 +1,1 @@
+"""`anymoe serve`."""
