@@ -21,7 +21,7 @@ def build(model, tokens=None, operator="experts"):
     torch.manual_seed(0)
     call = OPERATORS[operator].build(SHAPES[model], tokens or TOKENS[model], torch.bfloat16, "cuda")
     if model == "granite-1b" and tokens is None:
-        recorded = load_file(Path(__file__).parent / "data" / "granite_routing.safetensors")["ids"]
+        recorded = load_file(Path(__file__).parents[1] / "data" / "granite_routing.safetensors")["ids"]
         call.args[1].copy_(recorded.repeat(4, 1))
     return call
 

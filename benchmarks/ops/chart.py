@@ -1,6 +1,6 @@
 """Draw the README's chart and the FP8 loss curves from the saved figures. Needs matplotlib.
 
-python benchmarks/chart.py
+python benchmarks/ops/chart.py
 """
 
 import json
@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 
-DATA, DOCS = Path(__file__).parent / "data", Path(__file__).parents[1] / "docs"
+DATA, DOCS = Path(__file__).parents[1] / "data", Path(__file__).parents[2] / "docs"
 COLOURS = {
     "anymoe FP8": "#7fb2e5",
     "anymoe": "#1160b0",

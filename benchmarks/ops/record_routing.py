@@ -1,6 +1,6 @@
 """Record which experts the real Granite model chooses for real text, so that benchmarks can run on a real skew.
 
-    python benchmarks/record_routing.py
+    python benchmarks/ops/record_routing.py
 
 The text is the part of Python's documentation that ships with the interpreter for `help()`: mostly the Language
 Reference, copyright Python Software Foundation, under the PSF License. Only expert ids are saved, none of the text.
@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from transformers import AutoModel, AutoTokenizer
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-OUT = Path(__file__).parent / "data" / "granite_routing.safetensors"
+OUT = Path(__file__).parents[1] / "data" / "granite_routing.safetensors"
 
 
 @torch.inference_mode()

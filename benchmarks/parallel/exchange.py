@@ -1,6 +1,6 @@
 """The peer transport's kernels against a plain copy, between local buffers of one GPU. No interconnect takes part.
 
-python benchmarks/exchange.py [--out FILE.json]
+python benchmarks/parallel/exchange.py [--out FILE.json]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Holds the checker's verdicts against a real NVIDIA GPU. Needs `compute-sanitizer`, and about 60 GB of GPU memory.
 
-    python benchmarks/check_hardware.py
+    python benchmarks/check/hardware.py
 
 - Each of anymoe's kernels takes the shared memory that was predicted.
 - Kernels judged to overflow go wrong at that size, and not at the size before.
@@ -32,7 +32,7 @@ from anymoe.shapes import PRESETS, Shape
 
 SHAPES = {**PRESETS, "wide-rows": Shape(16384, 64, 4, 2)}  # no preset is wide enough for `norm_sums_kernel`
 MODELS = {"qwen3-30b": 4096, "gpt-oss-20b": 512, "llama4-maverick-tp4": 16384, "wide-rows": 512}  # and their tokens
-OVERRUNS = Path(__file__).parents[1] / "tests/check/inductor/overruns.py"
+OVERRUNS = Path(__file__).parents[2] / "tests/check/inductor/overruns.py"
 WIDTH = 2**20
 LAST_SAFE = 2**31 // WIDTH  # rows
 SECONDS = 240

@@ -1,6 +1,6 @@
 """The checker on other projects' releases: a known fault must be found before its fix, and be gone after it.
 
-    python benchmarks/check_releases.py FOLDER [WORD]...
+    python benchmarks/check/releases.py FOLDER [WORD]...
 
 Each release is installed into its own subfolder of FOLDER, without dependencies, unless it is there already. WORDs
 choose cases by name. Every autotuner config is compiled, so the Liger MoE cases take minutes on few cores.

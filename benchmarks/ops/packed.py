@@ -1,6 +1,6 @@
 """Packed experts against anymoe's own bf16, side by side: decoding in a CUDA graph, and prefill.
 
-    python benchmarks/packed.py [--model qwen3-30b] [--out benchmarks/data/packed.json]
+    python benchmarks/ops/packed.py [--model qwen3-30b] [--out benchmarks/data/packed.json]
 
 Each format is first compared with bf16 experts that hold its decoded weights.
 """

@@ -1,6 +1,6 @@
 """A training step kernel by kernel, each product beside cuBLAS on evenly shared rows.
 
-python benchmarks/kernel_times.py [--model qwen3-30b]...
+python benchmarks/ops/kernel_times.py [--model qwen3-30b]...
 """
 
 import statistics

@@ -1,6 +1,6 @@
 """Time the first training step from an empty Triton cache, and count the compiles that other token counts add.
 
-python benchmarks/cold_start.py
+python benchmarks/ops/cold_start.py
 """
 
 import os

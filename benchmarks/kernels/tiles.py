@@ -1,6 +1,6 @@
 """Find the fastest tiles for the GPU at hand, and print its line for `TILES` in `src/anymoe/kernels/tiles.py`.
 
-    python benchmarks/tiles.py [--jobs 8] [--quick] [--out tiles.json]
+    python benchmarks/kernels/tiles.py [--jobs 8] [--quick] [--out tiles.json]
 
 Every candidate is compiled in a worker process, and compared with the present tiles' results. Those that fit and agree
 are then timed one at a time: the large tile on two training steps, and the small one on decoding 16 and 64 tokens. It

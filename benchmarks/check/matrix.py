@@ -1,6 +1,6 @@
 """anymoe's kernels on every target, at the largest models' shapes. Run it under the oldest and the newest Triton.
 
-    python benchmarks/check_matrix.py [--target T]...
+    python benchmarks/check/matrix.py [--target T]...
 
 Exits with 1 on any finding but a register spill, so an unknown overflow verdict fails too.
 """

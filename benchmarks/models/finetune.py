@@ -1,6 +1,6 @@
 """Peak memory and speed of training adapters on Qwen3-30B-A3B at full size, with random NVFP4 experts.
 
-    python benchmarks/finetune.py [--rank 4] [--tokens 1024] [--out benchmarks/data/finetune.json]
+    python benchmarks/models/finetune.py [--rank 4] [--tokens 1024] [--out benchmarks/data/finetune.json]
 
 One sequence a step, with AdamW on bf16 adapters and gradient checkpointing. The same batch is repeated, so its loss
 must fall.

@@ -1,7 +1,7 @@
 """Tokens/s and peak memory of Qwen3-30B-A3B at full size, with random weights, answering one prompt greedily.
 
-    python benchmarks/generate.py nvfp4 --out nvfp4.json
-    python benchmarks/generate.py transformers transformers_compiled --out transformers.json
+    python benchmarks/models/generate.py nvfp4 --out nvfp4.json
+    python benchmarks/models/generate.py transformers transformers_compiled --out transformers.json
 
 nvfp4, mxfp4, fp8_block and bf16 are anymoe's, through the loop of `anymoe generate`. The other two are transformers'
 `generate` in bf16: as it comes, and with a static cache, which it compiles. All warm up before any is timed.
