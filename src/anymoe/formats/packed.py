@@ -1,17 +1,15 @@
 """A frozen stack of weights in FP4 or FP8."""
 
-from collections.abc import Callable
-from typing import Any, Self
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from anymoe.formats.codes import FORMATS, Codes, decode, find_format
+from anymoe.private.torch import UncastBuffers
 
 _ALL = slice(None)
 
 
-class Packed(nn.Module):
+class Packed(UncastBuffers):
     """Stands for weights [E,N,K], each row `code * scale * global scale`. It moves as a module does, and is never cast.
 
     Attributes:
@@ -105,11 +103,6 @@ class Packed(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.format!r}, shape={list(self.shape)}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Of a cast, keep only the move."""
-        return super()._apply(lambda old: new if (new := fn(old)).dtype == old.dtype else old.to(new.device))
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def after_loading(self) -> None:
         if len({buffer.device for buffer in self.buffers()}) == 1:  # not while it is filled a tensor at a time
             self.check()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from anymoe.private.torch import in_backward
+
 
 def count(ids: Tensor, num_experts: int) -> Tensor:
     """How often each expert is named in ids. `bincount` would read the largest id back to the host."""
@@ -16,7 +18,7 @@ def add_load(load: Tensor, ids: Tensor) -> None:
 
     It is an operator so that compiled code asks each time it runs, not once when it is traced.
     """
-    if torch._C._current_graph_task_id() == -1:
+    if not in_backward():
         load += count(ids, len(load))
 
 

@@ -9,6 +9,7 @@ from anymoe.nn.stacks import DESCRIBERS, AnyActivation, Layout, run_experts
 from anymoe.ops import plain
 from anymoe.ops.arguments import wants_fp8
 from anymoe.ops.encoding import as_epilogue
+from anymoe.private.torch import unsafe_view
 
 
 def _projected_width(intermediate: int, activation: AnyActivation, gated: bool | None) -> int:
@@ -76,7 +77,7 @@ class Experts(nn.Module):
         ids, weights = flatten_choices("ids", ids, x, top_k), flatten_choices("weights", weights, x, top_k)
         y = run_experts(self, self._layout(), tokens, ids, weights)
         # As `matmul` ends: FSDP2 loses its hook on a view's in-place use.
-        return torch.ops.aten._unsafe_view(y, x.shape)
+        return unsafe_view(y, x.shape)
 
     def _layout(self) -> Layout:
         return Layout(

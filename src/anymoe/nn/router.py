@@ -1,8 +1,7 @@
 """The router: chooses each token's experts, and keeps their load even."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +11,7 @@ from anymoe.nn.arguments import check_sizes, check_tensors, flatten_choices, fla
 from anymoe.nn.balance import add_load, balance_loss, count, z_loss
 from anymoe.ops.arguments import INTEGERS
 from anymoe.ops.route import route
+from anymoe.private.torch import UncastBuffers
 
 
 class Routing(NamedTuple):
@@ -42,12 +42,13 @@ class _Logits(torch.autograd.Function):
         return grad_x, grad_weight
 
 
-class Router(nn.Module):
+class Router(UncastBuffers):
     """A linear layer with fp32 output, then `anymoe.route`, whose options it takes.
 
     Attributes:
         weight: [E,H].
         selection_bias: fp32 [E] if asked for, else None. It sways the choice and not the weights; see `update_bias`.
+            It is never cast: in bf16, a step of 0.001 on a bias of 0.5 rounds to nothing.
         load: int64 [E], how often each expert was chosen in training mode since it was last zeroed. Not saved.
     """
 
@@ -152,18 +153,8 @@ class Router(nn.Module):
         weights = chosen.softmax(-1) if self.renormalize else chosen.exp()
         return weights.masked_fill(skipped, 0) * self.scale
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Let the buffers move but not be cast: in bf16, a step of 0.001 on a bias of 0.5 rounds to nothing."""
-        buffers = dict(self.named_buffers(recurse=False))
-        super()._apply(fn, recurse)
-        for name, old in buffers.items():
-            if (new := getattr(self, name)).dtype != old.dtype:
-                setattr(self, name, old.to(new.device))
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+    def after_loading(self) -> None:
         """Leave the buffers usable after `to_empty` or `assign=True`, neither of which sets `load`."""
-        super()._load_from_state_dict(*args, **kwargs)
         if self.selection_bias is not None:
             self.selection_bias = self.selection_bias.float()
         if self.load.device != self.weight.device:

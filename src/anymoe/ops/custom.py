@@ -4,26 +4,13 @@ Compilers, dispatch modes and tensor subclasses need `torch.library.custom_op`. 
 only costs time, about as much as a launch.
 """
 
-import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_TYPES = (Tensor, torch.nn.Parameter)
-# Any other key marks a tensor whose memory is not its values: a meta, negated, batched or all-zero one, for instance.
-_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
-_USUAL = functools.reduce(
-    operator.or_, (torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key)).raw_repr() for key in _KEYS)
-)
-
-
-def _watched() -> bool:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
-        return True
-    return bool(torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch())
+from anymoe.private.torch import ordinary, watched
 
 
 class CustomOp:
@@ -48,12 +35,12 @@ class CustomOp:
         self._recorded = node.apply
 
     def __call__(self, *arguments: Any) -> Any:
-        if _watched():
+        if watched():
             return self._operator(*arguments)
         trains = False
         for tensor in arguments:
             if isinstance(tensor, Tensor):
-                if type(tensor) not in _TYPES or torch._C._dispatch_keys(tensor).raw_repr() & ~_USUAL:
+                if not ordinary(tensor):
                     return self._operator(*arguments)
                 trains = trains or tensor.requires_grad
         return (self._recorded if trains and torch.is_grad_enabled() else self._function)(*arguments)

@@ -16,6 +16,7 @@ from anymoe.ops.arguments import MOST_ROWS
 from anymoe.ops.backend import backend
 from anymoe.parallel.link import LINKS, Link
 from anymoe.parallel.ordering import collective_op, keep_order
+from anymoe.private.torch import assume
 
 
 class Arrivals(NamedTuple):
@@ -44,7 +45,7 @@ def dispatch(
     arrivals = Arrivals(*_dispatch(x, weights, anchor, ids, experts, link.name, divisor))
     if torch.compiler.is_compiling():
         keep_order()
-        torch._check(arrivals.ids.numel() <= MOST_ROWS)  # it cannot know R, and `experts` will ask
+        assume(arrivals.ids.numel() <= MOST_ROWS)  # it cannot know R, and `experts` will ask
     return arrivals
 
 

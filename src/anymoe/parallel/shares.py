@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from anymoe.formats import Packed
 from anymoe.nn.stacks import Layout, stacks_of
+from anymoe.private.torch import writes
 
 Read = Callable[[nn.Module, str, slice], Tensor | Packed]  # (module, attribute, which experts): a copy of those, whole
 
@@ -134,7 +135,7 @@ class Halves:
     def check(self) -> None:
         """Writing to a state dict changes every other weight in place, so this one must not be missed in silence."""
         for attribute, (witness, version) in self.lent.items():
-            if witness._version != version:
+            if writes(witness) != version:
                 raise RuntimeError(
                     f"{attribute} was written to in a state dict, but under split='intermediate' that is a copy: "
                     "call load_state_dict after dcp.load"
@@ -149,7 +150,7 @@ class Halves:
             if local.data_ptr() != held.to_local().data_ptr() and not local.is_inference():  # one rank needs no copy
                 witness = local.detach()  # it shares the count of writes, and need not keep the memory
                 witness.data = local.new_empty(0)
-                self.lent[attribute] = witness, witness._version
+                self.lent[attribute] = witness, writes(witness)
 
     @torch.no_grad()
     def _part(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -14,11 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, StaticLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from anymoe.models.generate.cuda_graph import NoGraph
+from anymoe.private.torch import tree_leaves
 
 _GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")  # by name, since subclasses hold more
 _CONSTANT = ("LinearAttentionLayer", "DummyLayer")

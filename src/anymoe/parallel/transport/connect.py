@@ -15,6 +15,7 @@ from torch import Tensor
 
 from anymoe.parallel.agreement import gather
 from anymoe.parallel.transport.headers import Settings
+from anymoe.private.torch import map_symmetric, symmetric_buffer
 
 if TYPE_CHECKING:  # it imports Triton
     from anymoe.parallel.transport.peer import Peer
@@ -98,10 +99,7 @@ def _allocate(
     if world == 1:
         buffer = torch.empty(size, dtype=torch.uint8, device=device)
     elif device.type == "cuda":
-        from torch._C._distributed_c10d import _SymmetricMemory
-
-        # Not from PyTorch's pool: if it gave one rank an old block and another a new one, they would never meet.
-        buffer = _SymmetricMemory.empty_strided_p2p((size,), (1,), torch.uint8, device)
+        buffer = symmetric_buffer(size, device)
     else:
         path = files.enter_context(tempfile.NamedTemporaryFile(prefix="anymoe")).name  # noqa: SIM115
         buffer = torch.from_file(path, shared=True, size=size, dtype=torch.uint8, device=device)
@@ -116,10 +114,7 @@ def _map(buffer: Tensor, group: dist.ProcessGroup, paths: list[str]) -> tuple[li
     if group.size() == 1:
         return [buffer.data_ptr()], None
     if buffer.is_cuda:
-        from torch.distributed._symmetric_memory import rendezvous
-
-        handle = rendezvous(buffer, group)
-        return list(handle.buffer_ptrs), handle
+        return map_symmetric(buffer, group)
     views = [torch.from_file(path, shared=True, size=len(buffer), dtype=torch.uint8, device="cpu") for path in paths]
     return [view.data_ptr() for view in views], views
 

@@ -1,0 +1,101 @@
+"""PyTorch's private names. Those of optional or slowly imported parts are looked up when they are first used."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from anymoe.private import require
+
+assume = require("torch:_check")  # tells a compiler what it cannot work out about a size
+unsafe_view = require("torch:ops.aten._unsafe_view")  # a view that autograd does not know for one
+tree_leaves = require("torch.utils._pytree:tree_leaves")
+
+_backward_pass = require("torch._C:_current_graph_task_id")
+_keys_of = require("torch._C:_dispatch_keys")
+_transforms = require("torch._C:_are_functorch_transforms_active")
+_modes = require("torch._C:_len_torch_dispatch_stack")
+_early_modes = require("torch._ops:_len_torch_dispatch_stack_pre_dispatch")
+_version = require("torch:Tensor._version")
+require("torch.nn:Module._apply")
+require("torch.nn:Module._load_from_state_dict")
+
+# Any other key marks a tensor whose memory is not its values: a meta, negated, batched or all-zero one, for instance.
+_KEYS = ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView")
+_key_sets = (require("torch._C:DispatchKeySet")(require(f"torch._C:DispatchKey.{key}")) for key in _KEYS)
+_USUAL = functools.reduce(operator.or_, (keys.raw_repr() for keys in _key_sets))
+
+
+def watched() -> bool:
+    """Whether a compiler, a tracer, a transform or a dispatch mode wants to see each operator."""
+    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing() or _transforms() or _modes() or _early_modes())
+
+
+def ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is just the values in its memory."""
+    return type(tensor) in (Tensor, nn.Parameter) and not _keys_of(tensor).raw_repr() & ~_USUAL
+
+
+def in_backward() -> bool:
+    return _backward_pass() != -1
+
+
+def writes(tensor: Tensor) -> int:
+    """How often the tensor, or one that shares its count, has been changed in place."""
+    return _version.__get__(tensor)
+
+
+class UncastBuffers(nn.Module):
+    """A module whose own buffers move with it but are never cast, and which hears when a state dict has been loaded."""
+
+    def after_loading(self) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        buffers = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, old in buffers.items():
+            if (new := getattr(self, name)).dtype != old.dtype:
+                setattr(self, name, old.to(new.device))
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.after_loading()
+
+
+def symmetric_buffer(size: int, device: torch.device) -> Tensor:
+    """Not from PyTorch's pool: if it gave one rank an old block and another a new one, they would never meet."""
+    allocate = require("torch._C._distributed_c10d:_SymmetricMemory.empty_strided_p2p")
+    return allocate((size,), (1,), torch.uint8, device)
+
+
+def map_symmetric(buffer: Tensor, group: Any) -> tuple[list[int], object]:
+    """Every rank's buffer as an address in this process, and what keeps those valid."""
+    handle = require("torch.distributed._symmetric_memory:rendezvous")(buffer, group)
+    return list(handle.buffer_ptrs), handle
+
+
+def order_in_inductor(operators: Iterable[Any]) -> None:
+    """Has Inductor run every call of these operators, in the order of its graph. Importing it takes seconds."""
+    ir, state = require("torch._inductor:ir"), require("torch._inductor.virtualized:V")
+    fallback, lowerings = (require(f"torch._inductor.lowering:{name}") for name in ("fallback_handler", "lowerings"))
+    latest: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by graph
+
+    def lower(operator: Any, *args: Any) -> Any:
+        result, graph = fallback(operator, add_to_fallback_set=False)(*args), state.graph
+        kernel = next(step for step in reversed(graph.operations) if isinstance(step, ir.FallbackKernel))
+        kernel.has_side_effects = lambda: True
+        if any(isinstance(arg, ir.IRNode) and ir.get_device_type(arg) == "cpu" for arg in args):
+            graph.disable_cudagraphs_reason = "anymoe's collective transport, whose splits a replay would not read"
+        if graph in latest:
+            graph.additional_buffer_deps[kernel.get_operation_name()].add(latest[graph])
+        latest[graph] = kernel.get_name()
+        return result
+
+    for one in operators:
+        lowerings.setdefault(one, functools.partial(lower, one))
