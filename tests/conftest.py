@@ -10,6 +10,10 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 GPU = torch.cuda.is_available() and not INTERPRETED
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="also run the sweeps that are marked as exhaustive")
+
+
 def pytest_configure(config):
     if INTERPRETED:
         importlib.import_module("interpreter_shims")
@@ -18,9 +22,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if INTERPRETED:
-        config.hook.pytest_deselected(items=[item for item in items if "device" not in item.fixturenames])
-        items[:] = [item for item in items if "device" in item.fixturenames]
+    def wanted(item):
+        swept = item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive")
+        return not swept and ("device" in item.fixturenames or not INTERPRETED)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
