@@ -6,6 +6,8 @@ import os
 import pytest
 import torch
 
+from anymoe.ops.backend import forget_plans
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 GPU = torch.cuda.is_available() and not INTERPRETED
 
@@ -48,3 +50,11 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_plans():
+    """A test may patch what a launcher reads, which no plan would notice."""
+    forget_plans()
+    yield
+    forget_plans()

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 import anymoe
 import reference_fp8
-from anymoe.catalog.loopback import loopback
+from anymoe.catalog.loopback import loopback, routing_loopback
+from anymoe.ops.linear import packed_linear
 
 FUNCTIONS = {
     "silu": F.silu,
@@ -126,8 +127,23 @@ def first_rows(x, splits):
     return torch.cat([x[: splits[0]], torch.zeros_like(x[splits[0] :])])
 
 
+def dense(x, weight):
+    return F.linear(x, decoded(weight)[0].to(x.dtype))
+
+
+def routing(weights, ids, held, ranks):
+    owners, visits = (ids // held).tolist(), []
+    for row in owners:
+        by_choice = [owner if owner not in row[:place] else -1 for place, owner in enumerate(row)]
+        visits.append([rank if rank in row else -1 for rank in range(ranks)] if ranks <= len(row) else by_choice)
+    visits = torch.tensor(visits, dtype=torch.int32, device=ids.device).view(-1, min(ranks, ids.shape[1]))
+    slots = torch.stack([(ids // held == rank).sum() for rank in range(ranks)])
+    return weights.to(torch.promote_types(weights.dtype, torch.float32)), (ids - held).int(), visits, slots
+
+
 REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
 REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm, loopback: first_rows}
+REFERENCES |= {packed_linear: dense, routing_loopback: routing}
 REFERENCES |= {getattr(anymoe.fp8, name): getattr(reference_fp8, name) for name in anymoe.fp8.__all__}
 
 

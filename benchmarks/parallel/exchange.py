@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from anymoe.bench.measure import describe, graphed, median_ms
-from anymoe.kernels.exchange.all_to_all import exchange
-from anymoe.kernels.exchange.buffers import make_link, offset_of
+from anymoe.kernels.exchange.all_to_all import all_to_all
+from anymoe.kernels.exchange.buffers import make_buffers, offset_of
 from anymoe.kernels.exchange.copy_rows import copy_rows
 
 WIDTH = 7168  # DeepSeek-V3's
@@ -23,15 +23,14 @@ def measure(rows: int, device: torch.device) -> dict[str, float]:
     out, splits = torch.empty_like(x), torch.tensor([rows], device=device)
     buffer = torch.zeros(offset_of(1, rows, 2 * WIDTH), dtype=torch.uint8, device=device)
     fault = torch.zeros(1, dtype=torch.int64, device=device)
-    link = make_link(torch.tensor([buffer.data_ptr(), fault.data_ptr()], device=device), 0, rows, timeout=5)
+    buffers = make_buffers(torch.tensor([buffer.data_ptr(), fault.data_ptr()], device=device), 0, rows, timeout=5)
 
     def whole(direct: bool) -> torch.Tensor:
-        return exchange(link, [x], splits, (rows, rows, rows, 0, 0, 0), rows, reverse=False, zero=False, direct=direct)[
-            0
-        ]
+        header = rows, rows, rows, 0, 0, 0
+        return all_to_all(buffers, [x], splits, header, rows, reverse=False, zero=False, direct=direct)[0]
 
     def leg(receive: bool) -> None:
-        copy_rows(link, [x], [out], torch.empty_like(splits), receive=receive, reverse=False, zero=False, own=-1)
+        copy_rows(buffers, [x], [out], torch.empty_like(splits), receive=receive, reverse=False, zero=False, own=-1)
 
     assert torch.equal(whole(True), x)
     assert torch.equal(whole(False), x)

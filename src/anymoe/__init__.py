@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from anymoe import check, formats, fp8, nn, parallel
     from anymoe.activation import Activation
-    from anymoe.models import load, patch
+    from anymoe.models.checkpoint.load import load
+    from anymoe.models.patch import patch
     from anymoe.ops.experts.api import experts
     from anymoe.ops.grouped_mm import grouped_mm
     from anymoe.ops.norm import add_rms_norm, rms_norm

@@ -1,11 +1,53 @@
-"""The forms that a GEMM's operand takes, other than a plain tensor."""
+"""The forms that a GEMM's operand takes, other than a plain tensor, and the ways in which its rows are grouped."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 
 DIALECTS = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 SMALLEST_AMAX = 1e-12  # stands in for the largest value of an all-zero block, so that its scale is not 0
+SHORT = 64  # rows in the tiles of groups that are no longer than this
+
+# What a step's plan must not depend on: all but the last of a tensor's several sizes, or a number's value.
+VARIES = object()
+Batch = Annotated[torch.Tensor, VARIES]
+Count = Annotated[int, VARIES]
+Factor = Annotated[float, VARIES]
+
+
+class Groups(NamedTuple):
+    """Consecutive groups of rows. Both tensors are int32."""
+
+    offsets: torch.Tensor  # [G + 1]: where each group starts, and where the last one ends
+    tiles: torch.Tensor | None = (
+        None  # the same for their tiles of `tile_height`; then each one's group, start and rows
+    )
+
+
+class Sorted(NamedTuple):
+    """The slots (token, choice) sorted into rows by expert, the skipped ones last. All int32."""
+
+    order: Batch  # [T*k]: each row's slot. It may be cut short of skipped ones, to T rows at the least
+    inverse: Batch  # [T,k]: each slot's row, or -1 if it is skipped
+    offsets: torch.Tensor
+    tiles: Batch
+
+    @property
+    def groups(self) -> Groups:
+        return Groups(self.offsets, self.tiles)
+
+    def rows_of(self, tokens: torch.Tensor) -> "Gathered":
+        return Gathered(tokens, self.order, self.inverse)
+
+
+def tile_height(rows: int, groups: int) -> int:
+    return SHORT if rows // groups <= SHORT else 2 * SHORT
+
+
+def empty_sorted(ids: torch.Tensor, experts: int, rows: int | None) -> Sorted:
+    rows = ids.numel() if rows is None else rows
+    sizes = (rows,), ids.shape, (experts + 1,), (experts + 1 + 3 * (rows // SHORT + experts),)
+    return Sorted(*[ids.new_empty(size, dtype=torch.int32) for size in sizes])
 
 
 class Scaled(NamedTuple):
@@ -21,7 +63,7 @@ class Scaled(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """Rows in expert order that have not been copied: row r is `tokens[order[r] // k]`. See `ops.steps.Plan`."""
+    """Rows in expert order that have not been copied: row r is `tokens[order[r] // k]`."""
 
     tokens: torch.Tensor
     order: torch.Tensor

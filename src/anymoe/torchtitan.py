@@ -9,15 +9,15 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch_remat as remat
 import torchtitan
 from torch import Tensor
 
+from anymoe.operands import Batch, Count, empty_sorted
 from anymoe.ops.arguments import wants_fp8
-from anymoe.ops.backend import backend
+from anymoe.ops.backend import Backend
+from anymoe.ops.custom import custom_op
 from anymoe.ops.experts.api import experts as run_experts
-from anymoe.ops.experts.autograd import sort
 from anymoe.ops.norm import rms_norm as run_norm
 from anymoe.parallel.dispatch import collect, dispatch
 from anymoe.parallel.link import Link, check_capacity
@@ -45,19 +45,28 @@ def _region(module: Any, name: str, function: Any) -> Any:
     return remat.region(function, module.remat_region_name(name), recompute=module.remat_should_recompute(name))
 
 
-class _Spread(torch.autograd.Function):
+@custom_op("sort")
+def _sort(run: Backend, ids: Batch, experts: int, rows: Count) -> tuple[Tensor, Tensor, Tensor]:
+    return run.sort(ids, experts, rows)[:3]
+
+
+@custom_op("spread")
+def _spread(run: Backend, x: Batch, inverse: Batch, count: Count | None) -> Tensor:
     """Tokens to `count` rows in expert order or, without a count, back. Each is the other's gradient."""
+    return run.combine(x.contiguous(), inverse) if count is None else run.spread(x, inverse, count)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, inverse: Tensor, count: int | None) -> Tensor:
-        ctx.save_for_backward(inverse)
-        ctx.count = len(x) if count is None else None
-        with backend(x) as run:
-            return run.combine(x.contiguous(), inverse) if count is None else run.spread(x, inverse, count)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Spread.apply(grad, *ctx.saved_tensors, ctx.count), None, None
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, inverse, count = inputs
+    ctx.save_for_backward(inverse)
+    ctx.count = x.shape[0] if count is None else None
+
+
+_sort.register_fake(lambda ids, experts, rows: empty_sorted(ids, experts, rows)[:3])
+_spread.register_fake(lambda x, inverse, count: x.new_empty(inverse.shape[0] if count is None else count, x.shape[1]))
+_spread.register_autograd(
+    lambda ctx, grad: (_spread(grad, *ctx.saved_tensors, ctx.count), None, None), setup_context=_save
+)
 
 
 class _Dispatcher(BaseEPTokenDispatcher):
@@ -88,9 +97,9 @@ class _Dispatcher(BaseEPTokenDispatcher):
         def send(x: Tensor, scores: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
             held = self.num_experts // link.size
             came = dispatch(link, x, ids, scores, held)
-            order, inverse, offsets = sort(came.ids, held, False, len(came.slots))
+            order, inverse, offsets = _sort(came.ids, held, len(came.slots))
             weights = came.weights.where(inverse >= 0, 0).flatten()[order]
-            rows = _Spread.apply(came.rows, inverse, len(order))
+            rows = _spread(came.rows, inverse, len(order))
             return rows, offsets.diff(), weights, inverse, came.inverse, came.sent, came.received
 
         rows, counts, *metadata = _region(self, "dispatch", send)(x, scores, ids)
@@ -102,7 +111,7 @@ class _Dispatcher(BaseEPTokenDispatcher):
             return LocalTokenDispatcher.combine(self, rows, metadata, x)
 
         def bring_back(rows: Tensor, weights: Tensor, inverse: Tensor, *route: Any) -> Tensor:
-            return collect(link, _Spread.apply((rows * weights[:, None]).to(rows.dtype), inverse, None), *route)
+            return collect(link, _spread((rows * weights[:, None]).to(rows.dtype), inverse, None), *route)
 
         return _region(self, "combine", bring_back)(rows, *metadata)
 

@@ -13,7 +13,8 @@ from reference import assert_matches_reference
 pytest.importorskip("triton")
 
 from anymoe.kernels import device as devices
-from anymoe.kernels.tiles import TILES, gemm_tile
+from anymoe.kernels.gemm.choose import gemm_tile
+from anymoe.kernels.tiles import TILES
 
 DISTINCT = {(TILES[name], target.descriptors): target for name, target in TARGETS.items()}
 UNLISTED = Target("sm_121", 49_152, 48)
@@ -47,6 +48,7 @@ def test_an_unlisted_gpu_gets_cautious_tiles_from_its_drivers_limits():
             return types.SimpleNamespace(backend="hip", arch="gfx1151", warp_size=32)
 
     target = devices._describe(Driver(), 0)
-    tile = gemm_tile(target, torch.bfloat16, 4096, 4096, True)
+    with devices.assume_target(target):
+        tile = gemm_tile(torch.bfloat16, torch.bfloat16, 4096, 4096, True)
     assert (target.name, target.processors, target.descriptors) == ("gfx1151", 40, False)
     assert 2 * tile.stages * tile.depth * (tile.rows + tile.cols) <= 32_768 // 2

@@ -57,7 +57,7 @@ def test_bad_ends_are_an_error_on_the_cpu(ends, message):
         replace(grouped_mm_call("cpu", [2, 2, 4]), offs=torch.tensor(ends))()
 
 
-@pytest.mark.gpu
+@pytest.mark.kernels
 def test_bad_ends_are_clamped_on_a_gpu(device):
     call = grouped_mm_call(device, [0, 5, 0, 3])
     assert_same_bits(results(replace(call, offs=torch.tensor([-7, 5, 3, 2**40], device=device))), results(call))

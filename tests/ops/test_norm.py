@@ -111,7 +111,7 @@ def test_a_frozen_argument(device, frozen):
     call = replace(call, **{frozen: call.args[["x", "residual", "weight"].index(frozen)].detach()})
     with Operators() as operators:
         assert_matches_reference(call)
-    assert len(operators.seen["anymoe::rms_norm_backward"]) == (1 if frozen == "weight" else 2)
+    assert operators.seen["anymoe::rms_norm_backward"][1].numel() == (0 if frozen == "weight" else 96)
 
 
 @pytest.mark.parametrize("adds", [False, True])
@@ -174,7 +174,7 @@ def test_it_fits_the_gpus_with_the_least_shared_memory():
     pytest.importorskip("triton")
     report = anymoe.check.run(f"{__file__}:launch_wide_rows", ["sm_120", "gfx942"])
     assert report.ok, report
-    assert {kernel.name for kernel in report.kernels} == {"norm_kernel", "norm_sums_kernel", "norm_backward_kernel"}
+    assert {kernel.name for kernel in report.kernels} >= {"norm_kernel", "norm_sums_kernel", "norm_backward_kernel"}
 
 
 @pytest.mark.gpu

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from anymoe.activation import find_activation
-from anymoe.catalog.loopback import loopback
+from anymoe.catalog.loopback import loopback, routing_loopback
 from anymoe.formats import pack
 from anymoe.formats.codes import FORMATS
 from anymoe.ops.experts.api import experts
 from anymoe.ops.grouped_mm import grouped_mm
+from anymoe.ops.linear import packed_linear
 from anymoe.ops.norm import add_rms_norm, rms_norm
 from anymoe.ops.quantize import device_dialects, quantize_groups, quantize_rows, scaled_grouped_mm
 from anymoe.ops.route import route
@@ -90,6 +91,37 @@ def _one_token(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) ->
     return _experts(replace(shape, transposed=False), min(tokens, 1), dtype, device, trains=False)
 
 
+def _prompt(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    """Too many rows for decoding, where there are that many, and few enough for weights to stay packed."""
+    return _experts(shape, min(tokens, 64 * shape.experts // shape.top_k), dtype, device, trains=False)
+
+
+def _biased(shape: Shape, *arguments: Any) -> Call:
+    return _experts(replace(shape, biased=True), *arguments)
+
+
+def _adapted(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    """Frozen weights, with adapters of rank 8 to train."""
+    call, adapters = _experts(shape, tokens, dtype, device), {}
+    for name, stack in zip(("gate_up", "down"), call.args[3:], strict=True):
+        _, outputs, inputs = stack.requires_grad_(False).shape
+        sizes = (shape.experts, 8, inputs), (shape.experts, outputs, 8)
+        adapters[f"{name}_adapter"] = tuple(_normal(s, dtype, device, s[2] ** -0.5).requires_grad_() for s in sizes)
+    return functools.partial(call, **adapters)
+
+
+def _own_activation(shape: Shape, *arguments: Any) -> Call:
+    call = _experts(replace(shape, activation="relu", interleaved=False), *arguments)
+    return functools.partial(call, activation=torch.tanh)
+
+
+def _linear(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, format: str) -> Call:
+    """Few rows, which meet the weights packed. The gradient's product unpacks them."""
+    width = shape.hidden + -shape.hidden % FORMATS[format].multiple
+    weight = pack(_normal((1, shape.intermediate, width), dtype, device, width**-0.5), format)
+    return functools.partial(packed_linear, _normal((min(tokens, 16), width), dtype, device).requires_grad_(), weight)
+
+
 def _packed(build: Callable[..., Call], format: str) -> Callable[..., Call]:
     """The same call on frozen weights. Widths that the format cannot hold are rounded up."""
 
@@ -107,6 +139,11 @@ def _norm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, adds: b
     tensors = [_normal(size, dtype, device).requires_grad_() for size in sizes]
     function: Callable[..., Any] = add_rms_norm if adds else rms_norm
     return functools.partial(function, *tensors)
+
+
+def _wide_norm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    """Rows that are read twice, forward and backward."""
+    return _norm(replace(shape, hidden=2**14 + shape.hidden), min(tokens, 2), dtype, device, adds=True)
 
 
 def _in_fp8(build: Callable[..., Call]) -> Callable[..., Call]:
@@ -134,6 +171,11 @@ def _exchange(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> 
     return functools.partial(loopback, x, torch.randint(len(x) // 2, len(x) + 1, (1,), device=device))
 
 
+def _dispatch(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    weights, ids = _normal((tokens, shape.experts), dtype, device).topk(shape.top_k)
+    return functools.partial(routing_loopback, weights, ids, -(-shape.experts // 4), 4)
+
+
 def _without_fp8(target: Target) -> str | None:
     return None if target.fp8 else "no FP8 matrix units"
 
@@ -144,11 +186,17 @@ OPERATORS = {
         Operator("route", _route),
         Operator("grouped_mm", _grouped_mm),
         Operator("experts", _experts),
+        Operator("experts_biased", _biased),
+        Operator("experts_adapted", _adapted),
+        Operator("experts_own_activation", _own_activation),
         Operator("experts_prefill", functools.partial(_experts, trains=False)),
         Operator("experts_decode", _decode),
         Operator("experts_one_token", _one_token),
         *(Operator(f"experts_{format}", _packed(_experts, format)) for format in FORMATS),
         *(Operator(f"experts_{format}_decode", _packed(_decode, format)) for format in FORMATS),
+        *(Operator(f"experts_{format}_prefill", _packed(_prompt, format)) for format in FORMATS),
+        *(Operator(f"linear_{format}", functools.partial(_linear, format=format)) for format in FORMATS),
+        Operator("experts_nvfp4_adapted", _packed(_adapted, "nvfp4")),
         Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
         Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
         Operator("quantize_rows", _quantize_rows, _without_fp8),
@@ -157,6 +205,8 @@ OPERATORS = {
         Operator("scaled_grouped_mm", _scaled_grouped_mm, _without_fp8),
         Operator("rms_norm", _norm),
         Operator("add_rms_norm", functools.partial(_norm, adds=True)),
+        Operator("add_rms_norm_wide", _wide_norm),
         Operator("exchange", _exchange),
+        Operator("dispatch", _dispatch),
     )
 }

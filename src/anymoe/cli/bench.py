@@ -50,11 +50,11 @@ def bench(
     from anymoe.bench.baseline import pytorch_experts
     from anymoe.bench.measure import compare_decoding, compare_training, describe
     from anymoe.catalog.operators import OPERATORS
-    from anymoe.ops import experts as ours
+    from anymoe.ops.experts.api import experts as ours
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokens = tokens or (64 if device.type == "cpu" else 16_384)
-    both = {"anymoe": ours.experts, "grouped_mm": pytorch_experts}
+    both = {"anymoe": ours, "grouped_mm": pytorch_experts}
     plan = [("experts", compare_training, tokens), *(("experts_prefill", compare_decoding, n) for n in _DECODED_TOKENS)]
     runs = []
     try:

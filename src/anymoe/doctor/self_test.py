@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anymoe.catalog.operators import OPERATORS, Call, Operator
 from anymoe.doctor.report import Report, summary
+from anymoe.private.torch import tree_leaves
 from anymoe.shapes import Shape
 
 _SHAPE, _TOKENS = Shape(hidden=256, intermediate=128, experts=4, top_k=2), 96
@@ -69,6 +70,8 @@ def _test(operator: Operator, device: torch.device) -> str:
 
 
 def _for_reference(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_for_reference, value))
     if isinstance(value, Tensor):
         dtype = torch.float32 if value.dtype == torch.bfloat16 else value.dtype
         return value.detach().to("cpu", dtype).requires_grad_(value.requires_grad)
@@ -80,7 +83,9 @@ def _results(call: Call, convert: Callable[[Any], Any], **more: Any) -> list[Ten
     arguments, keywords = [*map(convert, call.args)], {name: convert(value) for name, value in call.keywords.items()}
     outputs = call.func(*arguments, **keywords, **more)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    leaves = [value for value in (*arguments, *keywords.values()) if isinstance(value, Tensor) and value.requires_grad]
+    leaves = [
+        value for value in tree_leaves((arguments, keywords)) if isinstance(value, Tensor) and value.requires_grad
+    ]
     roots, generator = [output for output in outputs if output.requires_grad], torch.Generator().manual_seed(1)
     upstream = [torch.randn(root.shape, generator=generator).bfloat16().to(root) for root in roots]
     return [*(output.detach() for output in outputs), *(torch.autograd.grad(roots, leaves, upstream) if roots else ())]

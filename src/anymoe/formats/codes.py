@@ -67,9 +67,10 @@ class Codes(NamedTuple):
     def mT(self) -> "Codes":
         return self._replace(transposed=not self.transposed)
 
-    def experts(self, start: int, stop: int) -> "Codes":
-        global_scales = None if self.global_scales is None else self.global_scales[start:stop]
-        return Codes(self.format, self.codes[start:stop], self.scales[start:stop], global_scales, self.transposed)
+    def experts(self, start: int, count: int) -> "Codes":
+        codes, scales = self.codes.narrow(0, start, count), self.scales.narrow(0, start, count)
+        global_scales = None if self.global_scales is None else self.global_scales.narrow(0, start, count)
+        return Codes(self.format, codes, scales, global_scales, self.transposed)
 
 
 Stack = Tensor | Codes

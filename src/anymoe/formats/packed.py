@@ -52,7 +52,7 @@ class Packed(UncastBuffers):
             raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype")
         out, stack = self.codes.new_empty(self.shape, dtype=dtype), self.as_codes()
         for expert in range(len(out)):  # one at a time, since decoding takes several times the memory
-            out[expert : expert + 1] = decode(stack.experts(expert, expert + 1), dtype)
+            out[expert : expert + 1] = decode(stack.experts(expert, 1), dtype)
         return out
 
     def select(self, experts: slice = _ALL, rows: slice | Tensor = _ALL, columns: slice = _ALL) -> "Packed":

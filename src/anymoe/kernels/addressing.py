@@ -4,7 +4,6 @@ A matrix reaches a GEMM kernel either as a descriptor or as the tuple (pointer, 
 apart at compile time, so each kernel is written once for both load paths.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -32,26 +31,24 @@ def strided(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (tensor, *tensor.stride())
 
 
-def describable(target: Target, *tensors: torch.Tensor | None) -> bool:
+def describable(target: Target, *tensors: torch.Tensor) -> bool:
     """Whether the target's copy engine can reach all of these: contiguous rows that start on 16-byte bounds."""
-    for tensor in tensors:
-        if tensor is not None:
-            *outer, inner = tensor.stride()
-            if inner != 1 or tensor.numel() == 0 or not 0 < min(outer) <= max(outer) < 2**33:
-                return False
-            if math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.itemsize) % 16:
-                return False
+    for tensor in tensors if target.descriptors else ():
+        *outer, inner = tensor.stride()
+        if inner != 1 or tensor.numel() == 0 or tensor.data_ptr() % 16:
+            return False
+        if not all(0 < step < 2**33 and step * tensor.itemsize % 16 == 0 for step in outer):
+            return False
     return target.descriptors
 
 
-def aligned(*tensors: torch.Tensor | None) -> bool:
+def aligned(*tensors: torch.Tensor) -> bool:
     """Whether Triton can prove wide accesses to all of these. Narrow ones hold an address for every element."""
     for tensor in tensors:
-        if tensor is not None:
-            strides = tensor.stride()
-            steps = [size if step == 1 else step for size, step in zip(tensor.shape, strides, strict=True)]
-            if 1 not in strides or math.gcd(tensor.data_ptr(), *steps) % 16:
-                return False
+        strides = tensor.stride()
+        steps = [size if step == 1 else step for size, step in zip(tensor.shape, strides, strict=True)]
+        if 1 not in strides or tensor.data_ptr() % 16 or any(step % 16 for step in steps):
+            return False
     return True
 
 

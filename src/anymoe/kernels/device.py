@@ -10,6 +10,7 @@ import torch
 import triton
 
 from anymoe.kernels.addressing import INTERPRETED
+from anymoe.kernels.launch import setting
 from anymoe.operands import DIALECTS
 from anymoe.targets import TARGETS, Target
 
@@ -36,9 +37,13 @@ def _describe(driver: Any, device: int) -> Target:
     )
 
 
+def _assumption() -> Target | None:
+    return _assumed[-1] if _assumed else None
+
+
 def current_target() -> Target:
     """The current device's row of the target table, or one made from its driver's limits."""
-    return _assumed[-1] if _assumed else real_target()
+    return setting(_assumption) or real_target()
 
 
 def real_target() -> Target:
@@ -68,7 +73,11 @@ def fp8_dtypes() -> list[torch.dtype]:
     return [DIALECTS[target.fp8]]
 
 
+def _fp32_precision() -> str:
+    return torch.backends.cuda.matmul.fp32_precision
+
+
 def dot_precision(target: Target, dtype: torch.dtype) -> str:
     """PyTorch's setting for fp32 products. Triton on its own would always take TF32."""
-    wanted = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    wanted = dtype == torch.float32 and setting(_fp32_precision) == "tf32"
     return "tf32" if wanted and target.tf32 else "ieee"

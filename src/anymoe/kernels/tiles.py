@@ -1,10 +1,7 @@
-"""Tile sizes, as a pure function of the problem and the target."""
+"""Each target's tiles. `gemm/choose.py` and `decode/choose.py` derive a product's own from these."""
 
 from typing import NamedTuple
 
-import torch
-
-from anymoe.kernels.addressing import next_power_of_2
 from anymoe.targets import Target
 
 
@@ -56,39 +53,3 @@ def tiles_of(target: Target) -> Tiles:
     # A stage of either tile takes at most 10 KiB. The pipeline gets half of the shared memory.
     stages = max(1, min(3, target.shared_memory // (2 * 10_240)))
     return Tiles(Tile(64, 64, 32, 4, stages), Tile(16, 64, 64, 4, stages))
-
-
-def gemm_tile(
-    target: Target, dtype: torch.dtype, rows: int, cols: int, wide_loads: bool, result: torch.dtype | None = None
-) -> Tile:
-    """The tile for one group's result of about [rows, cols]. `result` is its dtype, if that is not the operands'."""
-    full = tile = tiles_of(target).gemm
-    if torch.float32 in (dtype, result) or not wide_loads:  # operands or their addresses crowd the registers
-        tile = Tile(64, 64, 16 if dtype == torch.float32 else 32, 4, tile.stages)
-    if rows <= 64:  # bound by reading the weights, where more and smaller programs do better
-        tile = tile._replace(rows=64, cols=min(tile.cols, 128))
-    tile = tile._replace(cols=min(tile.cols, max(32, next_power_of_2(cols))))
-    if tile != full and tile.rows * tile.cols <= 64 * 128:
-        tile = tile._replace(warps=4)
-    return tile._replace(depth=2 * tile.depth) if dtype.itemsize == 1 and wide_loads else tile
-
-
-def few_rows_tile(target: Target, dtype: torch.dtype, depth_contiguous: bool) -> Tile:
-    """The tile for decoding. Its long side follows the weights' memory."""
-    tile = tiles_of(target).few_rows
-    if dtype == torch.float32:
-        return tile._replace(depth=32)
-    return tile if depth_contiguous else tile._replace(cols=2 * tile.cols, depth=tile.depth // 2)
-
-
-def packed_tile(target: Target, dtype: torch.dtype, planes: int, fast: bool, rows: int, groups: int) -> Tile:
-    """The tile for packed weights, `planes` to a word. `fast` decodes them in pairs; singly they fill the registers."""
-    stages = min(3, tiles_of(target).few_rows.stages)
-    if dtype == torch.float32:
-        return Tile(16, 32, 16 * planes, 4, stages)
-    if rows > max(16, 12 * groups):
-        return Tile(64 if rows > max(32, 24 * groups) else 32, 64, 128 if fast else 32 * planes, 4, stages)
-    if not fast:
-        return Tile(16, 64, 32 * planes, 4, stages)
-    height = 8 if rows <= max(8, 4 * groups) else 16
-    return Tile(height, 32, 256, 2, stages) if planes == 4 else Tile(height, 64, 128, 4, stages + 1)

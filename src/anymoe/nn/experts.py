@@ -7,8 +7,7 @@ from anymoe.activation import find_activation
 from anymoe.nn.arguments import check_sizes, check_tensors, flatten_choices, flatten_tokens
 from anymoe.nn.stacks import DESCRIBERS, AnyActivation, Layout, run_experts
 from anymoe.ops import plain
-from anymoe.ops.arguments import wants_fp8
-from anymoe.ops.encoding import as_epilogue
+from anymoe.ops.arguments import as_epilogue, wants_fp8
 from anymoe.private.torch import unsafe_view
 
 

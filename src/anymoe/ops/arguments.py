@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from anymoe.formats import Packed
+from anymoe.activation import Activation, Epilogue
+from anymoe.formats.codes import Codes, Stack
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16, torch.uint8)
@@ -32,16 +33,16 @@ def check_tensor(
         raise NotImplementedError(f"{name} has a tangent, but anymoe has no forward-mode derivatives")
 
 
-def check_stack(name: str, stack: Tensor | Packed, shape: Sequence[int | str], x: Tensor) -> None:
+def check_stack(name: str, stack: Stack, shape: Sequence[int | str], x: Tensor) -> None:
     """Weights that go with x, packed or not."""
-    if isinstance(stack, Packed):
+    if isinstance(stack, Codes):
         _check_shape(name, stack.shape, shape)
         check_tensor(name, stack.codes, ("E", "N", "K"), (torch.uint8,), x)
     else:
         check_tensor(name, stack, shape, (x.dtype,), x)
 
 
-def _check_shape(name: str, shape: torch.Size, needed: Sequence[int | str]) -> None:
+def _check_shape(name: str, shape: Sequence[int], needed: Sequence[int | str]) -> None:
     fits = len(shape) == len(needed)
     for got, wanted in zip(shape, needed, strict=False):
         fits = fits and (isinstance(wanted, str) or got == wanted)
@@ -63,14 +64,11 @@ def check_counts(name: str, rows: int, stack_name: str, groups: int) -> None:
         raise ValueError(f"{stack_name} is empty, but must hold at least one group")
 
 
-def offsets_from_ends(offs: Tensor, rows: int) -> Tensor:
-    """int32 [G + 1], from 0, never falling and never past `rows`."""
-    ends = offs.long().clamp(0, rows).cummax(0).values
-    if offs.is_cpu and not torch.equal(ends, offs.long()):
-        group = int((ends != offs.long()).nonzero()[0])
-        least = int(ends[group - 1]) if group else 0
-        raise ValueError(f"offs[{group}] is {offs[group].item()}, but must be a cumulative end from {least} to {rows}")
-    return F.pad(ends.int(), (1, 0))
+def as_epilogue(activation: Activation, interleaved: bool = False) -> Epilogue:
+    """The kernels compile the numbers in, so `torch.compile` must not make symbols of them."""
+    numbers = [float(guard_scalar(x)) for x in (activation.limit or 0, activation.alpha, activation.up_offset)]
+    gated = bool(activation.gated)
+    return Epilogue(activation.function, gated, gated and bool(interleaved), gated and not interleaved, *numbers)
 
 
 def wants_fp8(precision: str | None) -> bool:
@@ -80,10 +78,17 @@ def wants_fp8(precision: str | None) -> bool:
     return precision is not None
 
 
+def autocasts(tensor: Any) -> bool:
+    """Whether autocast is on where this tensor is."""
+    if not isinstance(tensor, Tensor):
+        return False
+    if tensor.is_cuda:  # much quicker than asking for the device
+        return torch.is_autocast_enabled("cuda")
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def autocast(tensor: Any) -> Any:
     """Cast a matrix operand as autocast would for `torch.mm`. Anything else is left for `check_tensor` to judge."""
-    if isinstance(tensor, Tensor) and tensor.dtype in FLOATS and not tensor.is_meta:
-        device = "cuda" if tensor.is_cuda else tensor.device.type  # the first is much quicker
-        if torch.is_autocast_enabled(device):
-            return tensor.to(torch.get_autocast_dtype(device))
+    if autocasts(tensor) and tensor.dtype in FLOATS:
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return tensor

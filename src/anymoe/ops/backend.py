@@ -1,21 +1,99 @@
-"""Chooses between the Triton kernels and plain PyTorch, by where the tensors are."""
+"""Steps: functions of a back end and tensors, which run on the Triton kernels or in plain PyTorch."""
 
-import contextlib
 import importlib
+import inspect
 import os
-from collections.abc import Iterator
-from types import ModuleType
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from anymoe.operands import VARIES
 from anymoe.ops import plain
+from anymoe.private.torch import ordinary
+
+Backend = Any  # `anymoe.kernels` or `anymoe.ops.plain`, which has the same launchers
+MOST_PLANS = 128  # of one step
+_steps: list["Step"] = []
 
 
-@contextlib.contextmanager
-def backend(tensor: torch.Tensor) -> Iterator[ModuleType]:
-    """`anymoe.kernels` with the tensor's device current, or `anymoe.ops.plain`. Only the first imports Triton."""
-    if tensor.is_cpu and os.environ.get("TRITON_INTERPRET") != "1":
-        yield plain
-    else:
-        with torch.accelerator.device_index(tensor.device.index):  # Triton launches on the current device
-            yield importlib.import_module("anymoe.kernels")
+def backend_for(device: torch.device) -> Backend:
+    """Only the kernels import Triton."""
+    plainly = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1"
+    return plain if plainly else importlib.import_module("anymoe.kernels")
+
+
+class Step:
+    """Calls `function(backend, *arguments)` on the device of its first tensor; on a GPU, through a plan.
+
+    It is called with each NamedTuple among its parameters spread out, as operators and autograd need them. `check`
+    gets the arguments too, but only when no plan serves them: one that does has guards for all that `check` asked.
+    """
+
+    def __init__(self, function: Callable[..., Any], check: Callable[..., None] | None = None) -> None:
+        self.function, self._check = function, check
+        self.plans: tuple[Any, ...] = ()  # the last used first. Replaced whole, so threads need no lock
+        self.types: dict[str, Any] = {}  # of the parameters as they are spread
+        self._groups: list[tuple[Any, int, int]] = []
+        _steps.append(self)
+        _, *parameters = inspect.signature(function).parameters.values()
+        for parameter in parameters:
+            kind, start = parameter.annotation, len(self.types)
+            if hasattr(kind, "_fields"):
+                self.types |= {f"{parameter.name}_{name}": part for name, part in kind.__annotations__.items()}
+                self._groups.append((kind, start, len(self.types)))
+            else:
+                self.types[parameter.name] = kind
+                self._groups.append((None, start, start + 1))
+
+    def grouped(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments as the function takes them."""
+        named = [arguments[start] if kind is None else kind(*arguments[start:end]) for kind, start, end in self._groups]
+        return [*named, *arguments[len(self.types) :]]
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        if self._check is not None:
+            self._check(*self.grouped(arguments))
+
+    def replay(self, arguments: Sequence[Any]) -> Any:
+        """The results if a plan serves the call, and otherwise None."""
+        plans = self.plans
+        for plan in plans:
+            if (results := plan(arguments)) is not None:
+                if plan is not plans[0]:
+                    self.plans = (plan, *[other for other in self.plans if other is not plan])[:MOST_PLANS]
+                return results
+        return None
+
+    def __call__(self, *arguments: Any) -> Any:
+        if (results := self.replay(arguments)) is not None:
+            return results
+        self.check(arguments)
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        device = tensors[0].device
+        if (run := backend_for(device)) is plain:
+            return self.function(run, *self.grouped(arguments))
+        with torch.accelerator.device_index(device.index):  # Triton launches on the current device
+            if not (run.can_plan() and all(map(ordinary, tensors))):
+                return self.function(run, *self.grouped(arguments))
+
+            def checked(*traced: Any) -> Any:
+                self.check(traced)
+                return self.function(run, *self.grouped(traced))
+
+            varying = [*map(_varies, self.types.values())]
+            plan = run.make_plan(checked, arguments, varying + varying[-1:] * len(arguments), device)
+            self.plans = (plan, *self.plans)[:MOST_PLANS]
+            return plan(arguments)
+
+
+def forget_plans() -> None:
+    """For whoever changes a table that the launchers read, as a search for tiles does."""
+    for step in _steps:
+        step.plans = ()
+
+
+def _varies(kind: Any) -> bool:
+    return kind is VARIES or any(map(_varies, typing.get_args(kind)))

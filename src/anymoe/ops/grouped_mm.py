@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor, offsets_from_ends, wants_fp8
+from anymoe.operands import Batch
+from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor, wants_fp8
+from anymoe.ops.backend import Backend
 from anymoe.ops.custom import custom_op
-from anymoe.ops.products import empty_weight_gradient, products
+from anymoe.ops.gemm import dialect, empty_weight_gradient, product, weight_gradient
 
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, *, precision: str | None = None) -> Tensor:
@@ -22,19 +24,20 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, *, precision: str | None = No
     Returns:
         [M,N], zero past the last group.
     """
-    a, b = autocast(a), autocast(b)
+    return _grouped_mm(autocast(a), autocast(b), offs, wants_fp8(precision))
+
+
+def _check(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> None:
     check_tensor("a", a, ("M", "K"), FLOATS)
     check_tensor("b", b, ("G", a.shape[1], "N"), (a.dtype,), a)
     check_tensor("offs", offs, (b.shape[0],), INTEGERS, a)
     check_counts("a", a.shape[0], "b", b.shape[0])
-    return _grouped_mm(a, b, offs, wants_fp8(precision))
 
 
-@custom_op("grouped_mm")
-def _grouped_mm(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
-    with products(a, fp8) as mm:
-        offsets = offsets_from_ends(offs, len(a))
-        return mm.run.zero_tail(mm.run.ragged_rows(mm.rows(a), mm.stack(b), offsets), offsets)
+@custom_op("grouped_mm", _check)
+def _grouped_mm(run: Backend, a: Batch, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
+    precision, groups = dialect(run, fp8), run.groups_from_ends(offs, a.shape[0])
+    return run.zero_tail(product(run, a, b, groups, precision), groups.offsets)
 
 
 @_grouped_mm.register_fake
@@ -43,9 +46,8 @@ def _(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
 
 
 @custom_op("grouped_mm_weight_gradient")
-def _weight_gradient(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor, fp8: bool) -> Tensor:
-    with products(a, fp8) as mm:
-        return mm.weight_gradient(a, grad, offsets_from_ends(offs, len(a)), b)
+def _weight_gradient(run: Backend, a: Batch, grad: Batch, offs: Tensor, b: Tensor, fp8: bool) -> Tensor:
+    return weight_gradient(run, a, grad, run.groups_from_ends(offs, a.shape[0]), b, dialect(run, fp8))
 
 
 @_weight_gradient.register_fake

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymoe.ops.arguments import FLOATS, check_tensor
-from anymoe.ops.backend import backend
+from anymoe.operands import Batch
+from anymoe.ops.arguments import FLOATS, autocasts, check_tensor
+from anymoe.ops.backend import Backend
 from anymoe.ops.custom import custom_op
 
 WIDEST = 65_536
@@ -24,7 +25,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6) -> Tensor:
     Returns:
         A contiguous tensor of x's shape and dtype.
     """
-    _check(x, weight, eps)
+    check_eps(eps)
     return _rms_norm(x, weight, float(eps))
 
 
@@ -33,12 +34,11 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6)
 
     It also has x's dtype, except under autocast, where the two are promoted as in an addition.
     """
-    _check(x, weight, eps)
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+    check_eps(eps)
+    if autocasts(x) and x.dtype in FLOATS:
         check_tensor("residual", residual, x.shape, FLOATS, x)
         dtype = torch.promote_types(x.dtype, residual.dtype)
         x, residual = x.to(dtype), residual.to(dtype)
-    check_tensor("residual", residual, x.shape, (x.dtype,), x)
     return _add_rms_norm(x, residual, weight, float(eps))
 
 
@@ -54,19 +54,21 @@ def _check(x: Tensor, weight: Tensor, eps: float) -> None:
     if not 1 <= x.shape[-1] <= WIDEST:
         raise ValueError(f"x has a last dimension of {x.shape[-1]}, but must have one from 1 to {WIDEST}")
     check_tensor("weight", weight, (x.shape[-1],), FLOATS, x)
-    check_eps(eps)
 
 
-@custom_op("rms_norm")
-def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    with backend(x) as run:
-        return run.norm_forward(x, None, weight, eps)[0]
+def _check_add(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> None:
+    _check(x, weight, eps)
+    check_tensor("residual", residual, x.shape, (x.dtype,), x)
 
 
-@custom_op("add_rms_norm")
-def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    with backend(x) as run:
-        return run.norm_forward(x, residual, weight, eps)
+@custom_op("rms_norm", _check)
+def _rms_norm(run: Backend, x: Batch, weight: Tensor, eps: float) -> Tensor:
+    return run.norm_forward(x, None, weight, eps)[0]
+
+
+@custom_op("add_rms_norm", _check_add)
+def _add_rms_norm(run: Backend, x: Batch, residual: Batch, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return run.norm_forward(x, residual, weight, eps)
 
 
 @_rms_norm.register_fake
@@ -81,18 +83,14 @@ def _(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, 
 
 @custom_op("rms_norm_backward")
 def _gradients(
-    grad_y: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
-) -> list[Tensor]:
-    """The gradient of x, then the weight's if it trains."""
-    with backend(x) as run:
-        return list(run.norm_backward(grad_y, grad_total, x, weight, eps, trains_weight)[: 1 + trains_weight])
+    run: Backend, grad_y: Batch, grad_total: Batch | None, x: Batch, weight: Tensor, eps: float, trains_weight: bool
+) -> tuple[Tensor, Tensor | None]:
+    return run.norm_backward(grad_y, grad_total, x, weight, eps, trains_weight)
 
 
 @_gradients.register_fake
-def _(
-    grad_y: Tensor, grad_total: Tensor | None, x: Tensor, weight: Tensor, eps: float, trains_weight: bool
-) -> list[Tensor]:
-    return [x.new_empty(x.shape), weight.new_empty(weight.shape)][: 1 + trains_weight]
+def _(grad_y: Tensor, grad_total: Any, x: Tensor, weight: Tensor, eps: float, trains_weight: bool) -> Any:
+    return x.new_empty(x.shape), weight.new_empty(weight.shape) if trains_weight else None
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | tuple[Tensor, Tensor]) -> None:
@@ -106,9 +104,8 @@ def _backward(ctx: Any, grad_y: Tensor | None, grad_total: Tensor | None = None)
     *addends, trains_weight, _ = ctx.needs_input_grad
     grad, grad_weight = grad_total, None
     if grad_y is not None:
-        grads = _gradients(grad_y, grad_total, *ctx.saved_tensors, ctx.eps, trains_weight)
-        grad, grad_weight = grads[0], grads[1] if trains_weight else None
-    return *(grad if needed else None for needed in addends), grad_weight, None
+        grad, grad_weight = _gradients(grad_y, grad_total, *ctx.saved_tensors, ctx.eps, trains_weight)
+    return *(grad if needed else None for needed in addends), grad_weight if trains_weight else None, None
 
 
 _rms_norm.register_autograd(_backward, setup_context=_save)

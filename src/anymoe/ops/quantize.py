@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymoe.operands import DIALECTS, Scaled
-from anymoe.ops.arguments import FLOATS, INTEGERS, check_counts, check_integers, check_tensor, offsets_from_ends
-from anymoe.ops.backend import backend
+from anymoe.operands import DIALECTS, Batch, Scaled
+from anymoe.ops.arguments import FLOATS, INTEGERS, check_counts, check_integers, check_tensor
+from anymoe.ops.backend import Backend, backend_for
 from anymoe.ops.custom import custom_op
 
 
@@ -87,8 +87,8 @@ def scaled_grouped_mm(
 def device_dialects(device: torch.device) -> tuple[torch.dtype, ...]:
     """The FP8 types that a device takes, its default first."""
     try:
-        with backend(torch.empty(0, device=device)) as run:
-            return tuple(run.fp8_dtypes())
+        with torch.accelerator.device_index(device.index):
+            return tuple(backend_for(device).fp8_dtypes())
     except (RuntimeError, ImportError):
         if device.type != "meta":  # which has a target only while the checker stands in for a driver
             raise
@@ -103,9 +103,8 @@ def _dialect(name: str, dtype: torch.dtype | None, device: torch.device) -> torc
 
 
 @custom_op("quantize_rows")
-def _quantize_rows(x: Tensor, fp8: torch.dtype, power_of_two: bool) -> tuple[Tensor, Tensor]:
-    with backend(x) as run:
-        q, scales, _ = run.quantize_rows(x, fp8, power_of_two)
+def _quantize_rows(run: Backend, x: Batch, fp8: torch.dtype, power_of_two: bool) -> tuple[Tensor, Tensor]:
+    q, scales, _ = run.quantize_rows(x, fp8, power_of_two)
     return scales, q.view(torch.uint8)
 
 
@@ -115,11 +114,12 @@ def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @custom_op("quantize_groups")
-def _quantize_groups(x: Tensor, offs: Tensor, fp8: torch.dtype, power_of_two: bool) -> tuple[Tensor, Tensor]:
+def _quantize_groups(
+    run: Backend, x: Batch, offs: Tensor, fp8: torch.dtype, power_of_two: bool
+) -> tuple[Tensor, Tensor]:
     """The groups cut dimension 0, and q comes back transposed."""
-    with backend(x) as run:
-        q, scales, _ = run.quantize_groups(x, offsets_from_ends(offs, len(x)), fp8, power_of_two)
-    return scales, q.T.view(torch.uint8)
+    q, scales, _ = run.quantize_groups(x, run.groups_from_ends(offs, x.shape[0]), fp8, power_of_two)
+    return scales, q.mT.view(torch.uint8)
 
 
 @_quantize_groups.register_fake
@@ -129,13 +129,18 @@ def _(x: Tensor, offs: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @custom_op("scaled_grouped_mm")
 def _scaled_grouped_mm(
-    a: Tensor, b: Tensor, offs: Tensor, a_scales: Tensor, b_scales: Tensor, fp8: torch.dtype, dtype: torch.dtype
+    run: Backend,
+    a: Batch,
+    b: Tensor,
+    offs: Tensor,
+    a_scales: Batch,
+    b_scales: Tensor,
+    fp8: torch.dtype,
+    dtype: torch.dtype,
 ) -> Tensor:
-    with backend(a) as run:
-        offsets = offsets_from_ends(offs, len(a))
-        b = b if b.stride(1) == 1 else b.mT.contiguous().mT
-        c = run.ragged_rows(Scaled(a.view(fp8), a_scales, dtype), Scaled(b.view(fp8), b_scales, dtype), offsets)
-        return run.zero_tail(c, offsets)
+    groups, b = run.groups_from_ends(offs, a.shape[0]), b if b.stride(1) == 1 else b.mT.contiguous().mT
+    c = run.ragged_rows(Scaled(a.view(fp8), a_scales, dtype), Scaled(b.view(fp8), b_scales, dtype), groups)
+    return run.zero_tail(c, groups.offsets)
 
 
 @_scaled_grouped_mm.register_fake

@@ -5,17 +5,17 @@ are in fp32 and in a fixed order. n is the number of ranks, m = min(k, n) the mo
 that this rank receives. Under the peer transport R is the capacity, and the rows past those received are skipped.
 """
 
-import zlib
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from anymoe.operands import Batch
 from anymoe.ops.arguments import MOST_ROWS
-from anymoe.ops.backend import backend
+from anymoe.ops.backend import Backend, Step
 from anymoe.parallel.link import LINKS, Link
 from anymoe.parallel.ordering import collective_op, keep_order
+from anymoe.parallel.transport.headers import digest
 from anymoe.private.torch import assume
 
 
@@ -54,16 +54,42 @@ def collect(link: Link, results: Tensor, inverse: Tensor, sent: Tensor, received
     return _collect(results, inverse, sent, received, link.name, divisor)[0]
 
 
-def _destinations(owners: Tensor, ranks: Tensor, matches: Tensor) -> Tensor:
-    """[T,m]: each rank that a token visits, once, and otherwise -1."""
-    if len(ranks) <= owners.shape[1]:
-        return ranks.where(matches.any(1), -1)
-    return owners.masked_fill((owners[:, :, None] == owners[:, None, :]).tril_(-1).any(2), -1)
+@Step
+def _depart(
+    run: Backend, x: Batch, ids: Batch, weights: Batch, held: int, ranks: int, form: int | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The tokens and their routing by destination, each visit's row, and the rows for each rank.
+
+    With a `form`, the slots for each rank and that number follow the last.
+    """
+    told = x.new_empty(ranks if form is None else 2 * ranks + 1, dtype=torch.int64)
+    slots = None if form is None else told.fill_(form).narrow(0, ranks, ranks).zero_()
+    visits, routing = run.pack_routing(ids, weights, held, ranks, slots)
+    _, inverse, offsets, _ = run.sort(visits, ranks)
+    torch.sub(offsets.narrow(0, 1, ranks), offsets.narrow(0, 0, ranks), out=told.narrow(0, 0, ranks))
+    return run.spread(x, inverse), run.spread(routing, inverse), inverse, told
 
 
-def _agree(link: Link, rows: Tensor, slots: Tensor, form: int) -> tuple[list[int], list[int], int]:
+@Step
+def _arrive(run: Backend, routing: Batch, received: Tensor | None, first: int) -> tuple[Tensor, Tensor]:
+    return run.unpack_routing(routing, received, first)
+
+
+@Step
+def _spread(run: Backend, x: Batch, inverse: Batch, divisor: int) -> Tensor:
+    return run.spread(x if divisor == 1 else torch.div(x, divisor, out=x.new_empty(x.shape)), inverse)
+
+
+@Step
+def _combine(run: Backend, rows: Batch, inverse: Batch, factor: int) -> Tensor:
+    return run.combine(
+        rows, inverse, None if factor == 1 else rows.new_empty(inverse.shape, dtype=torch.float32).fill_(factor)
+    )
+
+
+def _agree(link: Link, counts: Tensor) -> tuple[list[int], list[int], int]:
     """The rows to send and to receive, and the slots that those fill. This is the layer's one wait for the device."""
-    table, n = link.transport.tell(F.pad(torch.cat([rows, slots]), (0, 1), value=form)), link.size
+    table, n = link.transport.tell(counts), link.size
     for rank, told in enumerate(table):
         if told[-1] != table[0][-1]:
             raise ValueError(f"ranks 0 and {rank} give the experts different dtypes, widths or numbers of choices")
@@ -78,24 +104,16 @@ def _dispatch(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The fields of `Arrivals`."""
     link, top_k = LINKS[name], ids.shape[1]
-    ids = ids.long().clamp(-1, experts * link.size).int()
-    owners, ranks = ids // experts, torch.arange(link.size, dtype=torch.int32, device=x.device)
-    matches = owners[:, :, None] == ranks
-    with backend(x) as run:
-        _, inverse, offsets = run.sort(_destinations(owners, ranks, matches), link.size)
-        routing = torch.cat([ids, weights.float().contiguous().view(torch.int32)], 1)
-        outgoing, sent = [run.spread(x, inverse), run.spread(routing, inverse)], offsets.diff().long()
+    form = None if link.peer else digest(x.dtype, x.shape[1], top_k)
+    *outgoing, inverse, sent = _depart(x, ids, weights, experts, link.size, form)
     if link.peer:
         rows, routing, received = link.move(outgoing, sent, link.capacity, False)
-        stale = torch.arange(len(rows), device=x.device)[:, None] >= received.sum()
-        ids, slots = (routing[:, :top_k] - link.rank * experts).masked_fill_(stale, -1), len(rows) * top_k
+        (ids, weights), slots = _arrive(routing, received, link.rank * experts), len(rows) * top_k
     else:
-        form = zlib.crc32(f"{x.dtype} {x.shape[1]} {top_k}".encode())
-        leaving, coming, slots = _agree(link, sent, matches.sum((0, 1)), form)
+        leaving, coming, slots = _agree(link, sent)
         rows, routing = link.carry(outgoing, leaving, coming)
-        ids = routing[:, :top_k] - link.rank * experts
+        ids, weights = _arrive(routing, None, link.rank * experts)
         sent, received = (torch.tensor(count, device="cpu") for count in (leaving, coming))
-    weights = routing[:, top_k:].view(torch.float32).clone(memory_format=torch.contiguous_format)
     return rows, weights, ids, x.new_empty(slots, 0), inverse, sent, received
 
 
@@ -122,9 +140,7 @@ def _bring_back(
         *tensors, _ = link.move(tensors, received, inverse.numel(), True)
     else:
         tensors = link.carry(tensors, received.tolist(), sent.tolist(), least=1)  # a skipped visit indexes a row
-    factors = None if factor == 1 else inverse.new_full(inverse.shape, factor, dtype=torch.float32)
-    with backend(inverse) as run:
-        return [run.combine(rows, inverse, factors) for rows in tensors]
+    return [_combine(rows, inverse, factor) for rows in tensors]
 
 
 @collective_op("dispatch_backward")
@@ -144,10 +160,15 @@ def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
     ctx.link, ctx.divisor = LINKS[inputs[-2]], inputs[-1]
     ctx.save_for_backward(*output[-3:])
     ctx.mark_non_differentiable(output[3])
+    ctx.set_materialize_grads(False)  # which would fill zeros for all the integers too
+    ctx.forms = [(tensor.shape, tensor.dtype) for tensor in output[:2]]
 
 
-def _differentiate_dispatch(ctx: Any, grad: Tensor, grad_weights: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    return *_dispatch_backward(grad, grad_weights, *ctx.saved_tensors, ctx.link.name, ctx.divisor), *[None] * 5
+def _differentiate_dispatch(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    route = ctx.saved_tensors
+    pairs = zip(grads, ctx.forms, strict=False)
+    given = [route[0].new_zeros(shape, dtype=dtype) if grad is None else grad for grad, (shape, dtype) in pairs]
+    return *_dispatch_backward(*given, *route, ctx.link.name, ctx.divisor), *[None] * 5
 
 
 _dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatch)
@@ -175,8 +196,7 @@ def _collect_backward(
     grad: Tensor, receipt: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int, rows: int
 ) -> Tensor:
     link = LINKS[name]
-    with backend(grad) as run:
-        outgoing = [run.spread(grad if divisor == 1 else grad / divisor, inverse)]
+    outgoing = [_spread(grad, inverse, divisor)]
     if link.peer:
         return link.move(outgoing, sent, rows, False)[0]
     return link.carry(outgoing, sent.tolist(), received.tolist())[0]

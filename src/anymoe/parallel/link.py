@@ -1,9 +1,7 @@
 """The ranks that share a model's experts, and what its layers send between them."""
 
 import itertools
-import re
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +13,10 @@ from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT, Settings, row_byt
 
 DEFAULT_CAPACITY = 32_768
 _ROUTING_BYTES = 8 * 64  # an id and a weight for each of a token's choices
-_OVERFLOW = re.compile(r"rank (\d+) would receive (\d+) rows")
+_OVERFLOW = (
+    "rank {rank} would receive {rows} tokens, but capacity is {most}: give shard_experts a larger one, or "
+    "transport='collective' and none"
+)
 _numbers = itertools.count()
 
 # Operators take no objects, so they are given a name to look up.
@@ -44,7 +45,7 @@ class Link:
             transport = "collective"
         if capacity is None and transport == "peer":
             capacity = DEFAULT_CAPACITY
-        settings = Settings(capacity, width, dtype, _ROUTING_BYTES, timeout)
+        settings = Settings(capacity, width, dtype, _ROUTING_BYTES, timeout, _OVERFLOW)
         self.transport: Any = open_transport(group, settings, device, transport)[0]
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.capacity, self.peer, self.row_bytes = capacity, self.transport.name == "peer", settings.row_bytes
@@ -60,7 +61,7 @@ class Link:
                 f"a token and its routing take {needed} bytes, but the peer buffer holds {self.row_bytes} a row: "
                 "cast the model before shard_experts"
             )
-        return self._explained(lambda: self.transport.move(tensors, splits, rows, reverse, True, zero=False))
+        return self.transport.move(tensors, splits, rows, reverse, True, zero=False)
 
     def carry(self, tensors: list[Tensor], sent: list[int], received: list[int], least: int = 0) -> list[Tensor]:
         """Over the collective transport: the rows received, padded to `least`. The GPU may be idle, so it is brief."""
@@ -68,22 +69,13 @@ class Link:
         for tensor in tensors:
             results.append(tensor.new_empty(max(total, least), tensor.shape[1]))
             target = results[-1] if total >= least else results[-1][:total]
-            self.transport.all_to_all(target, tensor[:rows].contiguous(), received, sent, blocks=False)
+            self.transport.all_to_all(
+                target, (tensor if len(tensor) == rows else tensor[:rows]).contiguous(), received, sent, blocks=False
+            )
         return results
 
     def check(self) -> None:
-        self._explained(self.transport.check)
-
-    def _explained(self, call: Callable[[], Any]) -> Any:
-        try:
-            return call()
-        except ValueError as error:
-            if found := _OVERFLOW.search(str(error)):
-                raise self.overflow(*map(int, found.groups())) from None
-            raise
+        self.transport.check()
 
     def overflow(self, rank: int, tokens: int) -> ValueError:
-        return ValueError(
-            f"rank {rank} would receive {tokens} tokens, but capacity is {self.capacity}: give shard_experts a larger "
-            "one, or transport='collective' and none"
-        )
+        return ValueError(_OVERFLOW.format(rank=rank, rows=tokens, most=self.capacity))

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._library.effects import EffectType
 
 from anymoe.parallel.transport.choose import Transport
+from anymoe.private.torch import order_as_effect, tracing_a_region
 
 # Operators take no objects, so they are given a name to look up.
 TRANSPORTS: weakref.WeakValueDictionary[str, Transport] = weakref.WeakValueDictionary()
@@ -49,7 +48,7 @@ def _define(name: str, ordered: bool, *tags: torch.Tag) -> Any:
     operator.register_fake(_fake)
     operator.register_autograd(gradient, setup_context=_keep)
     if ordered:
-        operator.register_effect(EffectType.ORDERED)
+        order_as_effect(operator)
     else:
         torch.fx.node.has_side_effect(getattr(torch.ops.anymoe, name).default)
     return operator
@@ -64,10 +63,5 @@ _OPERATORS = {
 }
 
 
-@torch.compiler.assume_constant_result
-def _tracing_a_region() -> bool:
-    return InstructionTranslator.current_tx().output.current_tracer.parent is not None
-
-
 def operator_for(transport: str) -> Any:
-    return _OPERATORS[transport, not (torch.compiler.is_dynamo_compiling() and _tracing_a_region())]
+    return _OPERATORS[transport, not (torch.compiler.is_dynamo_compiling() and tracing_a_region())]

@@ -13,14 +13,21 @@ from anymoe.private import require
 
 assume = require("torch:_check")  # tells a compiler what it cannot work out about a size
 unsafe_view = require("torch:ops.aten._unsafe_view")  # a view that autograd does not know for one
+make_subclass = require("torch:Tensor._make_subclass")  # which, unlike `as_subclass`, no dispatch mode sees
 tree_leaves = require("torch.utils._pytree:tree_leaves")
+
+ORDINARY_TYPES = (Tensor, nn.Parameter)
 
 _backward_pass = require("torch._C:_current_graph_task_id")
 _keys_of = require("torch._C:_dispatch_keys")
 _transforms = require("torch._C:_are_functorch_transforms_active")
 _modes = require("torch._C:_len_torch_dispatch_stack")
 _early_modes = require("torch._ops:_len_torch_dispatch_stack_pre_dispatch")
+_tracing = require("torch._C:_is_tracing")
+_forward_ad = require("torch.autograd:forward_ad")
+require("torch.autograd.forward_ad:_current_level")
 _version = require("torch:Tensor._version")
+_free_saved = require("torch._C:_FunctionBase.maybe_clear_saved_tensors")
 require("torch.nn:Module._apply")
 require("torch.nn:Module._load_from_state_dict")
 
@@ -31,17 +38,30 @@ _USUAL = functools.reduce(operator.or_, (keys.raw_repr() for keys in _key_sets))
 
 
 def watched() -> bool:
-    """Whether a compiler, a tracer, a transform or a dispatch mode wants to see each operator."""
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing() or _transforms() or _modes() or _early_modes())
+    """Whether a compiler, a tracer, a transform, a dispatch mode or forward-mode autograd is looking on."""
+    if torch.compiler.is_compiling() or _tracing() or _transforms() or _modes() or _early_modes():
+        return True
+    return _forward_ad._current_level >= 0
 
 
 def ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is just the values in its memory."""
-    return type(tensor) in (Tensor, nn.Parameter) and not _keys_of(tensor).raw_repr() & ~_USUAL
+    return type(tensor) in ORDINARY_TYPES and not _keys_of(tensor).raw_repr() & ~_USUAL
 
 
 def in_backward() -> bool:
     return _backward_pass() != -1
+
+
+def free_saved_tensors(ctx: Any) -> None:
+    """Lets go of them before an autograd node's backward ends, unless the graph is to be retained."""
+    if not watched():
+        _free_saved(ctx)
+
+
+def quick_allocator(device: torch.device) -> Callable[..., Tensor] | None:
+    """Inductor's `empty(shape, strides, dtype)` on the current GPU, in a third of the time of `torch.empty`."""
+    return require("torch._C:_dynamo.guards._empty_strided_cuda") if device.type == "cuda" else None
 
 
 def writes(tensor: Tensor) -> int:
@@ -78,6 +98,18 @@ def map_symmetric(buffer: Tensor, group: Any) -> tuple[list[int], object]:
     """Every rank's buffer as an address in this process, and what keeps those valid."""
     handle = require("torch.distributed._symmetric_memory:rendezvous")(buffer, group)
     return list(handle.buffer_ptrs), handle
+
+
+def order_as_effect(operator: Any) -> None:
+    """Has compilers keep every call of a custom operator, in order. It then cannot be used inside a checkpoint."""
+    operator.register_effect(require("torch._library.effects:EffectType.ORDERED"))
+
+
+@torch.compiler.assume_constant_result
+def tracing_a_region() -> bool:
+    """Whether Dynamo is inside a checkpoint or the like."""
+    tracer = require("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx().output.current_tracer
+    return tracer.parent is not None
 
 
 def order_in_inductor(operators: Iterable[Any]) -> None:

@@ -8,7 +8,7 @@ from reference import assert_matches_reference
 
 pytest.importorskip("triton")
 
-from anymoe.kernels.decode import choose as few
+from anymoe.kernels.decode import choose
 
 pytestmark = pytest.mark.kernels
 SIZES = {"hidden": 16, "intermediate": 16, "experts": 32, "trains": False}
@@ -16,7 +16,7 @@ SIZES = {"hidden": 16, "intermediate": 16, "experts": 32, "trains": False}
 
 @pytest.fixture(autouse=True)
 def _no_other_path(monkeypatch):
-    monkeypatch.setattr(few, "few_rows_pay", lambda *_: pytest.fail("took another path"))
+    monkeypatch.setattr(choose, "_tile", lambda *_: pytest.fail("took another path"))
 
 
 @pytest.mark.parametrize(

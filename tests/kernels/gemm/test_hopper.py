@@ -15,6 +15,8 @@ pytest.importorskip("triton")
 
 from anymoe.kernels.device import assume_target, current_target
 from anymoe.kernels.gemm import hopper
+from anymoe.kernels.gemm.choose import on_hopper
+from anymoe.kernels.launch import plan
 
 pytestmark = pytest.mark.gpu
 NARROW = {"hidden": 272, "intermediate": 144, "experts": 3, "top_k": 3, "tokens": 300}  # the tokens are gathered
@@ -24,17 +26,19 @@ EDGES = [0, 1, 63, 64, 65, 0, 0, 127, 128, 129, 1200, 192, 257, 0]
 @pytest.fixture(autouse=True)
 def forms(monkeypatch):
     """What each launch of the kernel was for. Three programs take many tiles each."""
-    if not hopper.takes(torch.bfloat16, 1024, 1024):
+    if not on_hopper(torch.bfloat16, 1024, 1024):
         pytest.skip("needs a Hopper GPU, and a Triton that its kernels know")
-    from anymoe.kernels.gemm.hopper.gemm import hopper_gemm_kernel
+    from anymoe.kernels.gemm.hopper import gemm
 
     seen = []
 
-    def note(*arguments, **_):
-        if not hopper.REHEARSING.get():
-            seen.append(arguments[-2])
+    def entry_point(compiled, real=plan.entry_point):
+        run, fixed = real(compiled)
+        if compiled.name != gemm.hopper_gemm_kernel.__name__:
+            return run, fixed
+        return lambda *arguments: (seen.append(arguments[-2]), run(*arguments)), fixed
 
-    monkeypatch.setattr(hopper_gemm_kernel, "pre_run_hooks", [note])
+    monkeypatch.setattr(plan, "entry_point", entry_point)
     with assume_target(dataclasses.replace(current_target(), processors=3)):
         yield seen
 

@@ -1,21 +1,48 @@
 """Chooses among the forward passes for few tokens, each of which is the whole of `anymoe.experts`."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 
 from anymoe.formats.codes import Codes, Stack
-from anymoe.kernels.decode.few_tokens import few_rows_experts, few_rows_pay
-from anymoe.kernels.decode.one_token import one_token_experts, one_token_pays
-from anymoe.kernels.decode.packed import few_packed_experts, few_packed_pay
+from anymoe.kernels.addressing import aligned, next_power_of_2
+from anymoe.kernels.decode.few_tokens import MOST_SLOTS, few_tokens
+from anymoe.kernels.decode.one_token import one_token
+from anymoe.kernels.decode.packed import few_tokens_packed
+from anymoe.kernels.device import current_target
+from anymoe.kernels.gemm.choose import stays_packed
+from anymoe.kernels.tiles import Tile, tiles_of
+
+_MOST_READ, _MOST_BYTES = 16_384, 2**27  # of `one_token`: elements a program, and bytes a call
 
 
-def few_experts(ids: torch.Tensor, gate_up: Stack, down: Stack) -> Callable[..., torch.Tensor] | None:
+def decoder_for(ids: torch.Tensor, gate_up: Stack, down: Stack) -> Callable[..., torch.Tensor] | None:
     """The one that pays, or None where sorting the tokens does."""
+    if not 0 < (slots := ids.numel()) <= MOST_SLOTS:
+        return None
     if isinstance(gate_up, Codes) and isinstance(down, Codes):
-        return few_packed_experts if few_packed_pay(ids.numel(), gate_up, down) else None
+        return few_tokens_packed if stays_packed(slots, gate_up.mT) and stays_packed(slots, down.mT) else None
     if isinstance(gate_up, Codes) or isinstance(down, Codes):
         return None
-    if one_token_pays(ids, gate_up, down):
-        return one_token_experts
-    return few_rows_experts if few_rows_pay(ids.numel(), down.shape[0]) else None
+    if _one_token_pays(ids, gate_up, down):
+        return one_token
+    # An expert's rows should mostly fit one tile, since each further one reads its weights again.
+    return functools.partial(few_tokens, _tile(gate_up), _tile(down)) if slots <= max(16, 10 * len(down)) else None
+
+
+def _one_token_pays(ids: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> bool:
+    """Also whether it is possible: the loads must be wide ones."""
+    (tokens, top_k), (_, H, width) = ids.shape, down.shape
+    if tokens != 1 or not 0 < top_k * (gate_up.shape[1] + width) * H * down.itemsize <= _MOST_BYTES:
+        return False
+    short = max(H, next_power_of_2(top_k) * width) <= _MOST_READ
+    return short and gate_up.stride(2) == down.stride(2) == 1 and aligned(gate_up, down)
+
+
+def _tile(stack: torch.Tensor) -> Tile:
+    """Its long side follows the weights' memory."""
+    tile = tiles_of(current_target()).few_rows
+    if stack.dtype == torch.float32:
+        return tile._replace(depth=32)
+    return tile if stack.stride(2) == 1 else tile._replace(cols=2 * tile.cols, depth=tile.depth // 2)

@@ -8,14 +8,15 @@ from anymoe.activation import IDENTITY, Epilogue
 from anymoe.kernels.activation import activate, add_bias, tile_columns
 from anymoe.kernels.addressing import at, cdiv, dot, span, strided
 from anymoe.kernels.device import current_target, dot_precision
+from anymoe.kernels.launch import launch
 from anymoe.kernels.routing.combine import combine_unsorted
-from anymoe.kernels.tiles import few_rows_tile
+from anymoe.kernels.tiles import Tile
 
-_MOST_SLOTS = 512
+MOST_SLOTS = 512
 
 
 @triton.jit(do_not_specialize=["slots", "experts"])
-def few_rows_kernel(
+def few_tokens_kernel(
     a, b, bias, c, ids, slots, experts, K, N,
     SLOTS_PER_ROW: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     ACT: tl.constexpr, PRECISION: tl.constexpr,
@@ -57,26 +58,23 @@ def few_rows_kernel(
 
 
 def _project(
-    a: torch.Tensor, ids: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+    tile: Tile, a: torch.Tensor, ids: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
 ) -> torch.Tensor:
     (E, K, N), slots = b.shape, ids.numel()
     c = a.new_empty(slots, N // (1 + epilogue.gated))
     target = current_target()
-    tile = few_rows_tile(target, a.dtype, b.stride(1) == 1)
-    few_rows_kernel[(cdiv(N, tile.cols), min(slots, E))](
+    launch(
+        few_tokens_kernel, (cdiv(N, tile.cols), min(slots, E)),
         strided(a), strided(b), strided(bias), c, ids, slots, E, K, N,
-        slots // len(a), 128 if slots <= 128 else _MOST_SLOTS, *tile.block, epilogue, dot_precision(target, a.dtype),
+        slots // a.shape[0], 128 if slots <= 128 else MOST_SLOTS, *tile.block, epilogue, dot_precision(target, a.dtype),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c
 
 
-def few_rows_pay(slots: int, experts: int) -> bool:
-    """Whether an expert's rows will mostly fit one tile. Each further tile reads its weights again."""
-    return 0 < slots <= min(_MOST_SLOTS, max(16, 10 * experts))
-
-
-def few_rows_experts(
+def few_tokens(
+    first: Tile,
+    second: Tile,
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
@@ -88,5 +86,6 @@ def few_rows_experts(
 ) -> torch.Tensor:
     """The whole of `anymoe.experts`, forward only."""
     ids = ids.contiguous()
-    activated = _project(x, ids, gate_up.mT, gate_up_bias, epilogue)
-    return combine_unsorted(_project(activated, ids, down.mT, down_bias, IDENTITY), ids, len(down), weights)
+    activated = _project(first, x, ids, gate_up.mT, gate_up_bias, epilogue)
+    rows = _project(second, activated, ids, down.mT, down_bias, IDENTITY)
+    return combine_unsorted(rows, ids, len(down), weights)

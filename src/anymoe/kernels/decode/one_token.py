@@ -10,10 +10,10 @@ import triton.language as tl
 
 from anymoe.activation import Epilogue
 from anymoe.kernels.activation import gate_term, up_term
-from anymoe.kernels.addressing import aligned, at, next_power_of_2, strided
+from anymoe.kernels.addressing import at, next_power_of_2, strided
+from anymoe.kernels.launch import launch
 
 _BLOCK, _DOWN_WARPS = 2048, 2
-_MOST_READ, _MOST_BYTES = 16_384, 2**27  # elements a program, bytes a call; with more, `few_rows` is faster
 
 
 @triton.jit(do_not_specialize=["experts"])
@@ -68,16 +68,7 @@ def one_token_down_kernel(
     tl.store(y + col, tl.sum(tl.where(valid, sums * weight, 0.0)))
 
 
-def one_token_pays(ids: torch.Tensor, gate_up: torch.Tensor, down: torch.Tensor) -> bool:
-    """Also whether it is possible: the loads must be wide ones."""
-    (tokens, top_k), (_, H, width) = ids.shape, down.shape
-    if tokens != 1 or not 0 < top_k * (gate_up.shape[1] + width) * H * down.itemsize <= _MOST_BYTES:
-        return False
-    short = max(H, next_power_of_2(top_k) * width) <= _MOST_READ
-    return short and gate_up.stride(2) == down.stride(2) == 1 and aligned(gate_up, down)
-
-
-def one_token_experts(
+def one_token(
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
@@ -91,12 +82,23 @@ def one_token_experts(
     top_k, (E, H, width), ids = ids.shape[1], down.shape, ids.contiguous()
     activated = x.new_empty(top_k, width)
     depth = min(_BLOCK, next_power_of_2(H))
-    one_token_up_kernel[width, top_k](
-        strided(x), ids, strided(gate_up), strided(gate_up_bias), activated, E, H, depth, epilogue
+    launch(
+        one_token_up_kernel,
+        (width, top_k),
+        strided(x),
+        ids,
+        strided(gate_up),
+        strided(gate_up_bias),
+        activated,
+        E,
+        H,
+        depth,
+        epilogue,
     )
     y, choices = x.new_empty(1, H), next_power_of_2(top_k)
     depth = min(max(1, _BLOCK // choices), next_power_of_2(width))
-    one_token_down_kernel[(H,)](
+    launch(
+        one_token_down_kernel, (H,),
         activated, ids, weights.contiguous(), strided(down), strided(down_bias), y, E, width, depth, top_k, choices,
         num_warps=_DOWN_WARPS,
     )  # fmt: skip

@@ -5,8 +5,10 @@ import triton
 import triton.language as tl
 
 from anymoe.kernels.addressing import at, cdiv, span, strided
+from anymoe.kernels.decode.few_tokens import MOST_SLOTS
+from anymoe.kernels.launch import launch
 
-MOST_SLOTS, _COLS = 512, 2048
+_COLS = 2048
 
 
 @triton.jit(do_not_specialize=["slots", "count"])
@@ -48,7 +50,8 @@ def few_sort(x: torch.Tensor, ids: torch.Tensor, count: int, planes: int) -> tup
     groups = min(slots, count)
     rows = x.new_empty(slots, H)
     inverse, offsets, experts = (ids.new_empty(size, dtype=torch.int32) for size in (ids.shape, groups + 1, groups))
-    few_sort_kernel[(slots, cdiv(H, _COLS))](
+    launch(
+        few_sort_kernel, (slots, cdiv(H, _COLS)),
         strided(x), ids.contiguous(), rows, inverse, offsets, experts, slots, count, H,
         ids.shape[1], planes, MOST_SLOTS, _COLS,
     )  # fmt: skip

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 
 from anymoe.kernels.exchange.barrier import barrier
-from anymoe.kernels.exchange.buffers import Link
+from anymoe.kernels.exchange.buffers import Buffers
 from anymoe.kernels.exchange.copy_rows import copy_rows
 from anymoe.kernels.exchange.handshake import handshake
 
 
-def exchange(
-    link: Link,
+def all_to_all(
+    buffers: Buffers,
     tensors: Sequence[torch.Tensor],
     splits: torch.Tensor,
     header: Sequence[int],
@@ -22,12 +22,13 @@ def exchange(
     direct: bool = True,
 ) -> list[torch.Tensor]:
     """Fresh tensors of `rows` rows, and then the splits received. `direct` lets a rank's own rows skip the buffer."""
-    tensors = [tensor.resolve_conj().resolve_neg().contiguous() for tensor in tensors]
+    tensors = [tensor.contiguous() for tensor in tensors]
     results = [tensor.new_empty(rows, *tensor.shape[1:]) for tensor in tensors]
-    out_splits, own = link.table.new_empty(link.world), link.rank if direct else -1
-    handshake(link, splits.long().contiguous(), header)
-    if link.world > 1 or not direct:
-        copy_rows(link, tensors, results, out_splits, receive=False, reverse=reverse, zero=zero, own=own)
-        barrier(link)
-    copy_rows(link, tensors, results, out_splits, receive=True, reverse=reverse, zero=zero, own=own)
+    out_splits, own = buffers.table.new_empty(buffers.world), buffers.rank if direct else -1
+    splits = splits.contiguous() if splits.dtype == torch.int64 else out_splits.new_empty(buffers.world).copy_(splits)
+    handshake(buffers, splits, header)
+    if buffers.world > 1 or not direct:
+        copy_rows(buffers, tensors, results, out_splits, receive=False, reverse=reverse, zero=zero, own=own)
+        barrier(buffers)
+    copy_rows(buffers, tensors, results, out_splits, receive=True, reverse=reverse, zero=zero, own=own)
     return [*results, out_splits]

@@ -7,7 +7,8 @@ import triton.language as tl
 from triton.language.target_info import is_hip
 
 from anymoe.kernels.addressing import next_power_of_2
-from anymoe.kernels.exchange.buffers import Link
+from anymoe.kernels.exchange.buffers import Buffers
+from anymoe.kernels.launch import launch
 
 _WAITING, _LATE, _GAVE_UP = tl.constexpr(1), tl.constexpr(1 << 61), tl.constexpr(1 << 62)
 
@@ -43,7 +44,7 @@ def record(table, state, world, fault):
 
 
 @triton.jit
-def meet(table, state, rank, world, timeout, LANES: tl.constexpr):
+def wait_for_all(table, state, rank, world, timeout, LANES: tl.constexpr):
     """Returns 0 once every rank has come this far, or else the fault.
 
     A rank releases its count of meetings into its flag in every buffer, and acquires the flags in its own. What it
@@ -76,9 +77,9 @@ def meet(table, state, rank, world, timeout, LANES: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rank", "world", "timeout"])
-def meet_kernel(table, state, rank, world, timeout: tl.int64, LANES: tl.constexpr):
+def barrier_kernel(table, state, rank, world, timeout: tl.int64, LANES: tl.constexpr):
     if tl.load(state + 1) == 0:
-        meet(table, state, rank, world, timeout, LANES)
+        wait_for_all(table, state, rank, world, timeout, LANES)
 
 
 def lanes(world: int, warps: int) -> int:
@@ -86,5 +87,15 @@ def lanes(world: int, warps: int) -> int:
     return max(64 * warps, next_power_of_2(world))
 
 
-def barrier(link: Link) -> None:
-    meet_kernel[(1,)](link.table, link.state, link.rank, link.world, link.timeout_ns, lanes(link.world, 1), num_warps=1)
+def barrier(buffers: Buffers) -> None:
+    launch(
+        barrier_kernel,
+        (1,),
+        buffers.table,
+        buffers.state,
+        buffers.rank,
+        buffers.world,
+        buffers.timeout_ns,
+        lanes(buffers.world, 1),
+        num_warps=1,
+    )

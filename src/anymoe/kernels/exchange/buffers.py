@@ -4,7 +4,7 @@ Each rank owns a buffer that all can address. It starts with int64 words: a flag
 header's fields and its splits. The rows follow, tensor after tensor.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -14,8 +14,7 @@ FIELDS = 6  # in a header
 REFUSED = -1  # a fault: the headers do not allow the call. A positive fault is 1 + the rank that did not answer.
 
 
-@dataclass(frozen=True)
-class Link:
+class Buffers(NamedTuple):
     """One rank's view of the buffers.
 
     Attributes:
@@ -23,22 +22,24 @@ class Link:
             They are values in a tensor because Triton's launcher rejects symmetric memory's pointers on some GPUs.
         state: int64 [3], the meetings so far, the fault, and the rows now arriving. It is on the device so that the
             replays of a CUDA graph go on counting. A fault stays, and later launches neither wait nor send.
-        plan: int64 [3, world, world]. For each source and destination: how many rows, where they start in the source's
-            input, and where in the destination's result.
+        routes: int64 [3, world, world]. For each source and destination: how many rows, where they start in the
+            source's input, and where in the destination's result.
     """
 
     table: torch.Tensor
     state: torch.Tensor
-    plan: torch.Tensor
+    routes: torch.Tensor
     rank: int
     world: int
     max_rows: int
     timeout_ns: int
 
 
-def make_link(table: torch.Tensor, rank: int, max_rows: int, timeout: float) -> Link:
+def make_buffers(table: torch.Tensor, rank: int, max_rows: int, timeout: float) -> Buffers:
     world = len(table) - 1
-    return Link(table, table.new_zeros(3), table.new_empty(3, world, world), rank, world, max_rows, int(timeout * 1e9))
+    return Buffers(
+        table, table.new_zeros(3), table.new_empty(3, world, world), rank, world, max_rows, int(timeout * 1e9)
+    )
 
 
 def offset_of(world: int, max_rows: int, row_bytes: int) -> int:

@@ -9,7 +9,8 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import at, cdiv
 from anymoe.kernels.device import current_target
-from anymoe.kernels.exchange.buffers import Link, offset_of
+from anymoe.kernels.exchange.buffers import Buffers, offset_of
+from anymoe.kernels.launch import launch
 
 _UNITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _BLOCK, _WARPS, _WAVES = 4096, 8, 16
@@ -24,7 +25,7 @@ def _copy(source, target, size, program, programs, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rank", "world", "own", "reverse", "fills"])
 def copy_rows_kernel(
-    inputs, results, out_splits, offsets, table, state, plan, rank, world, own, reverse, fills: tl.int64,
+    inputs, results, out_splits, offsets, table, state, routes, rank, world, own, reverse, fills: tl.int64,
     WIDTHS: tl.constexpr, RECEIVE: tl.constexpr, ZERO: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """The rows between two ranks are one run of memory. Neighbouring programs serve different ranks, to load all links.
@@ -37,7 +38,7 @@ def copy_rows_kernel(
         return
     program, programs = tl.program_id(0) // world, tl.num_programs(0) // world
     sender, receiver = (peer, rank) if RECEIVE else (rank, peer)
-    place, sound = plan + (sender * world + receiver), tl.load(state + 1) == 0
+    place, sound = routes + (sender * world + receiver), tl.load(state + 1) == 0
     count = tl.where(sound, tl.load(place), 0)
     first, last = tl.load(place + world * world), tl.load(place + 2 * world * world)
     buffer, row = tl.load(table + tl.where(reverse != 0, sender, receiver)), tl.where(reverse != 0, first, last)
@@ -68,7 +69,7 @@ def _flat(tensor: torch.Tensor, unit: int) -> torch.Tensor:
 
 
 def copy_rows(
-    link: Link,
+    buffers: Buffers,
     inputs: Sequence[torch.Tensor],
     results: Sequence[torch.Tensor],
     out_splits: torch.Tensor,
@@ -78,19 +79,20 @@ def copy_rows(
     zero: bool,
     own: int,
 ) -> None:
-    """One leg of the journey in `link.plan`, for contiguous tensors [rows, ...]. `zero` clears the results' tails.
+    """One leg of the journey in `buffers.routes`, for contiguous tensors [rows, ...]. `zero` clears the results' tails.
 
     Widths are compile-time constants, which lets Triton prove 16-byte accesses for rows of any multiple of 16 bytes.
     """
-    sizes = [tensor.shape[1:].numel() * tensor.itemsize for tensor in inputs]
-    units = [math.gcd(4, size, t.storage_offset() * t.itemsize) for size, t in zip(sizes, inputs, strict=True)]
+    sizes = [int(math.prod(tensor.shape[1:])) * tensor.itemsize for tensor in inputs]
+    units = [math.gcd(4, size, t.data_ptr()) for size, t in zip(sizes, inputs, strict=True)]
     widths = tuple(size // unit for size, unit in zip(sizes, units, strict=True))
-    offsets = tuple(offset_of(link.world, link.max_rows, sum(sizes[:place])) for place in range(len(sizes)))
-    rows = len(results[0])
-    enough = cdiv((rows if receive else len(inputs[0])) * max(widths), _BLOCK)
-    programs = max(1, min(enough, current_target().processors * max(1, _WAVES // link.world)))
-    copy_rows_kernel[(programs * link.world,)](
+    offsets = tuple(offset_of(buffers.world, buffers.max_rows, sum(sizes[:place])) for place in range(len(sizes)))
+    rows = results[0].shape[0]
+    enough = cdiv((rows if receive else inputs[0].shape[0]) * max(widths), _BLOCK)
+    programs = max(1, min(enough, current_target().processors * max(1, _WAVES // buffers.world)))
+    launch(
+        copy_rows_kernel, (programs * buffers.world,),
         tuple(map(_flat, inputs, units)), tuple(map(_flat, results, units)), out_splits, offsets,
-        link.table, link.state, link.plan, link.rank, link.world, own, int(reverse), rows,
+        buffers.table, buffers.state, buffers.routes, buffers.rank, buffers.world, own, int(reverse), rows,
         tuple(map(tl.constexpr, widths)), receive, zero and receive, _BLOCK, num_warps=_WARPS,
     )  # fmt: skip

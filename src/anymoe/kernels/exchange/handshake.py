@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from anymoe.kernels.addressing import next_power_of_2
-from anymoe.kernels.exchange.barrier import lanes, meet, record, words
-from anymoe.kernels.exchange.buffers import FIELDS, REFUSED, Link
+from anymoe.kernels.exchange.barrier import lanes, record, wait_for_all, words
+from anymoe.kernels.exchange.buffers import FIELDS, REFUSED, Buffers
+from anymoe.kernels.launch import launch
 
 _FIELDS, _REFUSED = tl.constexpr(FIELDS), tl.constexpr(REFUSED)
 
@@ -18,7 +19,7 @@ _FIELDS, _REFUSED = tl.constexpr(FIELDS), tl.constexpr(REFUSED)
     do_not_specialize_on_alignment=["splits"],
 )
 def handshake_kernel(
-    table, state, plan, splits, rank, world, timeout: tl.int64,
+    table, state, routes, splits, rank, world, timeout: tl.int64,
     rows: tl.int64, sendable: tl.int64, receivable: tl.int64, form: tl.int64, complaint: tl.int64, value: tl.int64,
     RANKS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
@@ -36,7 +37,7 @@ def handshake_kernel(
         tl.store(header + 5, value, live)
         tl.store(header[:, None] + (peer + _FIELDS)[None, :], tl.load(splits + peer, live)[None, :], pairs)
 
-        if meet(table, state, rank, world, timeout, LANES) == 0:
+        if wait_for_all(table, state, rank, world, timeout, LANES) == 0:
             theirs = words(tl.load(table + rank)) + (world + peer * (world + _FIELDS))
             counts = tl.load(theirs[:, None] + (peer + _FIELDS)[None, :], pairs, other=0, volatile=True)
             limit, received = tl.load(theirs + 1, live, other=0, volatile=True), tl.sum(counts, 0)
@@ -46,21 +47,22 @@ def handshake_kernel(
             wrong |= tl.load(theirs + 4, live, other=0, volatile=True) != 0
             if tl.max(wrong.to(tl.int32)) != 0:
                 record(table, state, world, _REFUSED)
-            place = plan + (peer[:, None] * world + peer[None, :])
+            place = routes + (peer[:, None] * world + peer[None, :])
             tl.store(place, counts, pairs)
             tl.store(place + world * world, tl.cumsum(counts, 1) - counts, pairs)
             tl.store(place + 2 * world * world, tl.cumsum(counts, 0) - counts, pairs)
             tl.store(state + 2, tl.sum(tl.where(peer == rank, received, 0)))
 
 
-def handshake(link: Link, splits: torch.Tensor, header: Sequence[int]) -> None:
-    """Fills `link.plan`, or records a fault. `splits` is int64 [world] and contiguous.
+def handshake(buffers: Buffers, splits: torch.Tensor, header: Sequence[int]) -> None:
+    """Fills `buffers.routes`, or records a fault. `splits` is int64 [world] and contiguous.
 
     When it ends, every rank has finished its earlier exchanges, so the buffers are free.
     """
-    ranks = next_power_of_2(link.world)
+    ranks = next_power_of_2(buffers.world)
     warps = min(max(ranks * ranks // 256, 1), 16)
-    handshake_kernel[(1,)](
-        link.table, link.state, link.plan, splits, link.rank, link.world, link.timeout_ns, *header,
-        ranks, lanes(link.world, warps), num_warps=warps,
+    launch(
+        handshake_kernel, (1,),
+        buffers.table, buffers.state, buffers.routes, splits, buffers.rank, buffers.world, buffers.timeout_ns, *header,
+        ranks, lanes(buffers.world, warps), num_warps=warps,
     )  # fmt: skip

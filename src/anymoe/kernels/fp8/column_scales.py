@@ -6,6 +6,7 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import aligned, at, cdiv, span, strided
 from anymoe.kernels.fp8.scaling import magnitude, scales_kernel
+from anymoe.kernels.launch import launch
 from anymoe.kernels.routing.schedule import Schedule
 from anymoe.operands import Rows, source
 
@@ -30,7 +31,7 @@ def load_tile(x, order, table, tile, col, width, TOP_K: tl.constexpr, ROWS: tl.c
     return tl.load(entry), tl.load(pointers, live[:, None] & (col < width)[None, :], other=0.0).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["tiles"], do_not_specialize_on_alignment=["table", "total"])
 def column_amax_kernel(
     x, order, table, total, largest, tiles, width, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
 ):
@@ -51,10 +52,21 @@ def column_scales(
     (x, order, top_k), width = source(rows), rows.shape[1]
     largest = x.new_zeros(len(tiles.offsets) - 1, width, dtype=torch.int32)
     cols = _COLS if x.stride(1) == 1 and aligned(x) else 16
-    column_amax_kernel[(min(len(tiles.table) * cdiv(width, cols), _MOST_PROGRAMS),)](
-        strided(x), order, tiles.table, tiles.total, largest, len(tiles.table), width, top_k, tiles.rows, cols,
+    launch(
+        column_amax_kernel, (min(tiles.most * cdiv(width, cols), _MOST_PROGRAMS),),
+        strided(x), order, tiles.table, tiles.total, largest, tiles.most, width, top_k, tiles.rows, cols,
         num_warps=_WARPS,
     )  # fmt: skip
-    multipliers, scales = (torch.empty_like(largest, dtype=torch.float32) for _ in range(2))
-    scales_kernel[(cdiv(largest.numel(), 512),)](largest, multipliers, scales, q, largest.numel(), power_of_two, 512)
+    multipliers, scales = (x.new_empty(largest.shape, dtype=torch.float32) for _ in range(2))
+    launch(
+        scales_kernel,
+        (cdiv(largest.numel(), 512),),
+        largest,
+        multipliers,
+        scales,
+        q,
+        largest.numel(),
+        power_of_two,
+        512,
+    )
     return multipliers, scales

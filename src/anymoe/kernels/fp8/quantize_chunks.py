@@ -10,13 +10,14 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import aligned, at, cdiv, span, strided
 from anymoe.kernels.fp8.column_scales import column_scales, load_tile, place
+from anymoe.kernels.launch import launch
 from anymoe.kernels.routing.schedule import Schedule
 from anymoe.operands import Rows, Scaled, source
 
 _COLS, _WARPS = 128, 8
 
 
-@triton.jit(do_not_specialize=["tiles"])
+@triton.jit(do_not_specialize=["tiles"], do_not_specialize_on_alignment=["table", "total"])
 def quantize_chunks_kernel(
     x, order, table, total, multipliers, q, tiles, width, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr
 ):
@@ -32,11 +33,12 @@ def quantize_chunks_kernel(
 def quantize_chunks(rows: Rows, tiles: Schedule, fp8: torch.dtype) -> Scaled:
     """One chunk for each tile, with scales [G, width]."""
     (x, order, top_k), width = source(rows), rows.shape[1]
-    q = x.new_empty(len(tiles.table), width, tiles.rows, dtype=fp8)
+    q = x.new_empty(tiles.most, width, tiles.rows, dtype=fp8)
     multipliers, scales = column_scales(rows, tiles, q, False)
     cols = _COLS if x.stride(1) == 1 and aligned(x) else 32
-    quantize_chunks_kernel[(len(q) * cdiv(width, cols),)](
-        strided(x), order, tiles.table, tiles.total, multipliers, q, len(q), width, top_k, tiles.rows, cols,
+    launch(
+        quantize_chunks_kernel, (tiles.most * cdiv(width, cols),),
+        strided(x), order, tiles.table, tiles.total, multipliers, q, tiles.most, width, top_k, tiles.rows, cols,
         num_warps=_WARPS,
     )  # fmt: skip
     return Scaled(q, scales, x.dtype)

@@ -6,10 +6,17 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import aligned, at, cdiv, span, strided
 from anymoe.kernels.fp8.column_scales import column_scales
-from anymoe.kernels.routing.schedule import schedule
-from anymoe.operands import Scaled
+from anymoe.kernels.launch import launch
+from anymoe.kernels.routing.schedule import group_of, schedule
+from anymoe.operands import Groups, Scaled
 
 _ROWS, _COLS, _WARPS = 128, 64, 8
+
+
+@triton.jit(do_not_specialize=["groups", "rows"])
+def group_of_row_kernel(offsets, group_of_row, groups, rows, BLOCK: tl.constexpr):
+    row = span(tl.program_id(0), BLOCK)
+    tl.store(group_of_row + row, group_of(offsets, groups, row), row < rows)
 
 
 @triton.jit(do_not_specialize=["groups"])
@@ -36,15 +43,26 @@ def quantize_groups_kernel(
     tl.store(q + at(col, rows)[None, :] + row[:, None], block.to(q.dtype.element_ty), inside)
 
 
-def quantize_groups(x: torch.Tensor, offsets: torch.Tensor, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:
+def quantize_groups(x: torch.Tensor, groups: Groups, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:
     """[R,C] -> [R,C] with strides (1, R), and [G,C]."""
     R, C = x.shape
     q = x.new_empty(C, R, dtype=fp8)
-    multipliers, scales = column_scales(x, schedule(offsets, R, 128), q, power_of_two)
-    every_row = torch.arange(R, dtype=torch.int32, device=x.device)
-    group_of_row = torch.searchsorted(offsets[1:], every_row, right=True, out_int32=True)
+    multipliers, scales = column_scales(x, schedule(groups, R, 128), q, power_of_two)
+    group_of_row = x.new_empty(R, dtype=torch.int32)
+    launch(group_of_row_kernel, (cdiv(R, 256),), groups.offsets, group_of_row, len(scales), R, 256)
     rows, cols = (_ROWS, _COLS) if x.stride(1) == 1 and aligned(x, q) else (64, 32)
-    quantize_groups_kernel[(cdiv(R, rows) * cdiv(C, cols),)](
-        strided(x), group_of_row, multipliers, q, len(scales), R, C, rows, cols, num_warps=_WARPS
+    launch(
+        quantize_groups_kernel,
+        (cdiv(R, rows) * cdiv(C, cols),),
+        strided(x),
+        group_of_row,
+        multipliers,
+        q,
+        len(scales),
+        R,
+        C,
+        rows,
+        cols,
+        num_warps=_WARPS,
     )
-    return Scaled(q.T, scales, x.dtype)
+    return Scaled(q.mT, scales, x.dtype)

@@ -6,7 +6,8 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import aligned, at, cdiv, next_power_of_2, span, strided
 from anymoe.kernels.fp8.scaling import magnitude, multiplier_and_scale
-from anymoe.operands import Scaled
+from anymoe.kernels.launch import launch
+from anymoe.operands import Gathered, Rows, Scaled
 
 _WIDEST, _BLOCK, _WARPS = 8192, 8192, 8
 
@@ -50,21 +51,27 @@ def quantize_rows_kernel(
         tl.store(scales + to_row, scale, to_row >= 0)
 
 
-def quantize_rows(
-    x: torch.Tensor,
-    fp8: torch.dtype,
-    power_of_two: bool = False,
-    inverse: torch.Tensor | None = None,
-    count: int | None = None,
-) -> Scaled:
-    """[T,H] -> [T,H] and [T]; with `inverse`, `count` rows, by default T*k, unwritten past the last group."""
-    (T, H), top_k = x.shape, 1 if inverse is None else inverse.shape[1]
-    count = T * top_k if count is None else count
+def quantize_rows(source: Rows, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:
+    """[R,H] -> [R,H] and [R]. Gathered rows past the last group are left unwritten."""
+    x, inverse = (source.tokens, source.inverse) if isinstance(source, Gathered) else (source, None)
+    (T, H), count, top_k = x.shape, source.shape[0], 1 if inverse is None else inverse.shape[1]
     q, scales = x.new_empty(count, H, dtype=fp8), x.new_empty(count, dtype=torch.float32)
     shrink = 1 if x.stride(1) == 1 and aligned(x, q) else 4
     cols = min(_WIDEST // shrink, max(256, next_power_of_2(H)))
     rows = max(1, _BLOCK // shrink // cols)
-    quantize_rows_kernel[(cdiv(T, rows),)](
-        strided(x), inverse, q, scales, T, H, top_k, power_of_two, rows, cols, num_warps=_WARPS
+    launch(
+        quantize_rows_kernel,
+        (cdiv(T, rows),),
+        strided(x),
+        inverse,
+        q,
+        scales,
+        T,
+        H,
+        top_k,
+        power_of_two,
+        rows,
+        cols,
+        num_warps=_WARPS,
     )
     return Scaled(q, scales, x.dtype)

@@ -8,19 +8,20 @@ from anymoe.activation import Epilogue
 from anymoe.kernels.activation import gate_and_up, gate_term, up_term
 from anymoe.kernels.addressing import at, cdiv, span
 from anymoe.kernels.fp8.scaling import magnitude, multiplier_and_scale
-from anymoe.operands import Operand, Scaled
+from anymoe.kernels.launch import launch
+from anymoe.operands import Scaled, Sorted
 
 _NARROW, _WIDE = (4, 256, 4), (1, 2048, 8)  # rows, columns, warps
 
 
 @triton.jit(do_not_specialize=["rows", "groups"])
 def activation_backward_kernel(
-    grad, pre, weights, order, offsets, grad_pre, grad_weights, q, scales, rows, groups, width,
+    grad, pre, weights, order, offsets, more, grad_pre, grad_weights, q, scales, rows, groups, width,
     ACT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """From `grad = dy @ down` [R,I], not yet weighted, and the pre-activation, with a = activation(pre) and weight w:
 
-    `grad_pre = w * grad * a'`, `grad_weights = sum(grad * a)`, and `w * a` in the place of `grad` for down's gradient.
+    `grad_pre = w * grad * a'`, `grad_weights = sum(grad * a) + more`, and `w * a` over `grad`, for down's gradient.
     The second saves keeping the experts' outputs, and the third their activations. Skipped rows get zeros.
     With q, `grad_pre` is also quantized by rows, read back while it is still in the cache.
     """
@@ -61,7 +62,10 @@ def activation_backward_kernel(
             tl.store(grad_pre + wide + col, grad_gate, write)
             if ACT.paired:
                 tl.store(grad_pre + wide + width + col, grad_up, write)
-    tl.store(grad_weights + slot, tl.sum(total, 1), exists)
+    by_weight = tl.sum(total, 1)
+    if more is not None:
+        by_weight += tl.load(more + slot, live, other=0.0)
+    tl.store(grad_weights + slot, by_weight, exists)
 
     if q is not None:
         multiplier, scale = multiplier_and_scale(tl.max(largest, 1), q.dtype.element_ty, False)
@@ -79,19 +83,22 @@ def activation_backward(
     grad: torch.Tensor,
     pre: torch.Tensor,
     weights: torch.Tensor,
-    order: torch.Tensor,
-    offsets: torch.Tensor,
+    slots: Sorted,
+    more: torch.Tensor | None,
     epilogue: Epilogue,
-    fp8: torch.dtype | None = None,
-) -> tuple[torch.Tensor, Operand, torch.Tensor, torch.Tensor]:
-    """The gradient of `pre`, the same as a GEMM's operand, that of `weights` in fp32, and the weighted activation."""
+    fp8: torch.dtype | None,
+) -> tuple[torch.Tensor, Scaled | None, torch.Tensor]:
+    """The gradient of `pre`, the same in `fp8`, and that of `weights`. `grad` becomes the weighted activation."""
     R, width = grad.shape
-    new = pre.new_empty if weights.numel() == R else pre.new_zeros  # slots that have no row are not reached
-    grad_pre, grad_weights = pre.new_empty(pre.shape), new(weights.shape, dtype=torch.float32)
-    scaled = Scaled(pre.new_empty(pre.shape, dtype=fp8), grad_weights.new_empty(R), pre.dtype) if fp8 else None
-    rows, cols, warps = _WIDE if scaled and width >= 2048 else _NARROW  # few long rows at a time stay in the cache
-    activation_backward_kernel[(cdiv(R, rows),)](
-        grad, pre.contiguous(), weights.contiguous(), order, offsets, grad_pre, grad_weights,
-        *(scaled[:2] if scaled else (None, None)), R, len(offsets) - 1, width, epilogue, rows, cols, num_warps=warps,
+    new = weights.new_empty if weights.numel() == R else weights.new_zeros  # slots that have no row are not reached
+    grad_pre, grad_weights = pre.new_empty(pre.shape), new(weights.shape)
+    scaled = None
+    if fp8:
+        scaled = Scaled(pre.new_empty(pre.shape, dtype=fp8), pre.new_empty(R, dtype=torch.float32), pre.dtype)
+    rows, cols, warps = _WIDE if fp8 and width >= 2048 else _NARROW  # few long rows at a time stay in the cache
+    launch(
+        activation_backward_kernel, (cdiv(R, rows),), grad, pre.contiguous(), weights.contiguous(), slots.order,
+        slots.offsets, more, grad_pre, grad_weights, *(scaled[:2] if scaled else (None, None)),
+        R, len(slots.offsets) - 1, width, epilogue, rows, cols, num_warps=warps,
     )  # fmt: skip
-    return grad_pre, scaled or grad_pre, grad_weights, grad
+    return grad_pre, scaled, grad_weights

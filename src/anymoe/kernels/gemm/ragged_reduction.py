@@ -11,11 +11,11 @@ from anymoe.kernels.addressing import at, cdiv, dot, halves, load_rows, load_row
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.fp8.quantize_chunks import quantize_chunks
 from anymoe.kernels.fp8.scaling import scale_product
-from anymoe.kernels.gemm import hopper
+from anymoe.kernels.gemm.choose import Choice, for_reduction, gemm_tile
+from anymoe.kernels.launch import launch
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.kernels.routing.spread import copied
-from anymoe.kernels.tiles import Tile, gemm_tile
-from anymoe.operands import Operand, Rows, unpack
+from anymoe.operands import Groups, Operand, Rows, unpack
 
 # Hopper's FP8 tensor cores keep about 14 bits of a running sum, so a long sum of like-signed terms stops growing.
 # In a group of more rows than this, the sum moves to fp32 after every step, which needs a second accumulator.
@@ -99,17 +99,17 @@ def _launch(
     right: Operand,
     c: torch.Tensor,
     offsets: torch.Tensor,
-    tile: Tile,
+    choice: Choice,
     precision: str,
     longest: int | None = None,
 ) -> torch.Tensor:
     (a, a_scales, _), (b, b_scales, _), (G, M, N) = unpack(left), unpack(right), c.shape
-    target = current_target()
-    descriptors = addressing.describable(target, a, b, c)
+    (tile, descriptors), target = choice, current_target()
     a_block, b_block = ([tile.depth, n] if a_scales is None else [1, n, tile.depth] for n in (tile.rows, tile.cols))
     tiles = G * cdiv(M, tile.rows) * cdiv(N, tile.cols)
     programs = min(tiles, target.processors * 8 // tile.warps) if descriptors else tiles
-    ragged_reduction_kernel[(programs,)](
+    launch(
+        ragged_reduction_kernel, (programs,),
         addressing.ragged(a, a_block, descriptors), addressing.ragged(b, b_block, descriptors), a_scales, b_scales,
         TensorDescriptor.from_tensor(c, [1, tile.rows, tile.cols // 2]) if descriptors else addressing.strided(c),
         offsets, G, M, N, *tile.block, precision, longest, descriptors and precision != "promoted",
@@ -122,37 +122,30 @@ def _new_result(a: Rows, b: Rows, offsets: torch.Tensor) -> torch.Tensor:
     return unpack(a)[0].new_empty(offsets.shape[0] - 1, a.shape[1], b.shape[1])
 
 
-def ragged_reduction(a: Rows, b: Rows, offsets: torch.Tensor) -> torch.Tensor:
+def ragged_reduction(a: Rows, b: Rows, groups: Groups) -> torch.Tensor:
     """[R,M] and [R,N] -> [G,M,N]. Rows past the last group are never read."""
-    c = _new_result(a, b, offsets)
+    c = _new_result(a, b, groups.offsets)
     if c.numel() == 0 or a.shape[0] == 0:
         return c.zero_()
-    target, (_, M, N), tensors = current_target(), c.shape, (unpack(a)[0], unpack(b)[0], c)
-    descriptors = addressing.describable(target, *tensors)
-    if descriptors and hopper.takes(c.dtype, M, N):
+    if (choice := for_reduction(unpack(a)[0], unpack(b)[0], c)) is None:
         from anymoe.kernels.gemm.hopper.gemm import reduction_on_hopper
 
-        reduction_on_hopper(a, b, c, offsets)
+        reduction_on_hopper(a, b, c, groups.offsets)
         return c
-    if hopper.REHEARSING.get():
-        return c
-    tile = gemm_tile(target, c.dtype, M, N, descriptors or addressing.aligned(*tensors))
-    return _launch(copied(a), copied(b), c, offsets, tile, dot_precision(target, c.dtype))
+    return _launch(copied(a), copied(b), c, groups.offsets, choice, dot_precision(current_target(), c.dtype))
 
 
-def ragged_reduction_fp8(a: Rows, b: Rows, offsets: torch.Tensor, fp8: torch.dtype) -> torch.Tensor:
+def ragged_reduction_fp8(a: Rows, b: Rows, groups: Groups, fp8: torch.dtype) -> torch.Tensor:
     """`ragged_reduction`, with both operands quantized first."""
-    c, rows = _new_result(a, b, offsets), a.shape[0]
+    c, rows, target = _new_result(a, b, groups.offsets), a.shape[0], current_target()
     if c.numel() == 0 or rows == 0:
         return c.zero_()
-    target = current_target()
-    tile = gemm_tile(target, fp8, a.shape[1], b.shape[1], addressing.aligned(c), c.dtype)
-    chunks = schedule(offsets, rows, tile.depth)
+    tile = gemm_tile(fp8, c.dtype, a.shape[1], b.shape[1], addressing.aligned(c))
+    chunks = schedule(groups, rows, tile.depth)
     operands = quantize_chunks(a, chunks, fp8), quantize_chunks(b, chunks, fp8), c, chunks.offsets
-    if target.name != "sm_90":
-        return _launch(*operands, tile, "ieee")
-    longest = _LONGEST_FAST_SUM // tile.depth
-    _launch(*operands, tile, "ieee", longest)
-    if rows > _LONGEST_FAST_SUM:
-        _launch(*operands, tile._replace(cols=min(tile.cols, 128)), "promoted", longest)
+    descriptors = addressing.describable(target, c)
+    longest = _LONGEST_FAST_SUM // tile.depth if target.name == "sm_90" else None
+    _launch(*operands, Choice(tile, descriptors), "ieee", longest)
+    if longest and rows > _LONGEST_FAST_SUM:
+        _launch(*operands, Choice(tile._replace(cols=min(tile.cols, 128)), descriptors), "promoted", longest)
     return c

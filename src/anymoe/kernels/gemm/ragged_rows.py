@@ -9,10 +9,8 @@ from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Codes
 from anymoe.kernels.activation import activate, add_bias, gate_term, tile_columns
 from anymoe.kernels.addressing import (
-    aligned,
     at,
     cdiv,
-    describable,
     dot,
     halves,
     load_rows,
@@ -23,13 +21,13 @@ from anymoe.kernels.addressing import (
 )
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.fp8.scaling import scale_product
-from anymoe.kernels.gemm import hopper
-from anymoe.kernels.packed.gemm import in_planes, packed_rows, packed_rows_pay
+from anymoe.kernels.gemm.choose import for_rows, stays_packed
+from anymoe.kernels.launch import launch
+from anymoe.kernels.packed.gemm import in_planes, packed_rows
 from anymoe.kernels.packed.unpack import unpack_in_turn
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.kernels.routing.spread import copied
-from anymoe.kernels.tiles import gemm_tile
-from anymoe.operands import Operand, unpack
+from anymoe.operands import Groups, Operand, unpack
 
 
 @triton.jit
@@ -74,9 +72,9 @@ def _product(
     return c
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["table", "total"])
 def ragged_rows_kernel(
-    a, b, a_scales, b_scales, bias, left, right, activated, table, total, K, N,
+    a, b, a_scales, b_scales, bias, addend, left, right, activated, table, total, K, N,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr, PERSIST: tl.constexpr,
 ):  # fmt: skip
@@ -85,7 +83,7 @@ def ragged_rows_kernel(
     With descriptors the programs persist, and flattening the two loops lets a tile's first loads overlap the stores of
     the tile before. A gated activation needs no second product: the tile holds matching gate and up columns. `left`
     and `right` receive the halves of a tile. They are c's two halves when those are paired, and otherwise both c.
-    FP8 operands come with scales [M] and [G,N].
+    FP8 operands come with scales [M] and [G,N]. An `addend` [M,N], which may be c itself, is added as the bias is.
     """
     HALF: tl.constexpr = COLS // 2
     row_tiles, col_tiles = tl.load(total), tl.cdiv(N, COLS)
@@ -101,6 +99,10 @@ def ragged_rows_kernel(
             by_col = (b_scales[0] + at(group, b_scales[1]), b_scales[2])
             c = scale_product(c, a_scales, start.to(tl.int64) + lane, lane < count, by_col, cols, inside)
         c = add_bias(c, bias, group, cols, inside)
+        if addend is not None:
+            row = start.to(tl.int64) + tl.arange(0, ROWS)[:, None]
+            pointers = addend[0] + at(row, addend[1]) + at(cols, addend[2])[None, :]
+            c += tl.load(pointers, (tl.arange(0, ROWS) < count)[:, None] & inside[None, :]).to(tl.float32)
 
         low, high = halves(c)
         if left is not None:
@@ -121,100 +123,73 @@ def ragged_rows_kernel(
 def _launch(
     rows: Operand,
     stack: Operand,
-    offsets: torch.Tensor,
+    groups: Groups,
     bias: torch.Tensor | None,
     c: torch.Tensor | None,
     activated: torch.Tensor | None,
     epilogue: Epilogue,
+    adds: bool,
     typical_rows: int,
 ) -> None:
-    (a, a_scales, dtype), (b, b_scales, _) = unpack(rows), unpack(stack)
-    (M, K), N = rows.shape, b.shape[2]
-    if M == 0 or N == 0:
-        return
-    target = current_target()
-    left, right = c.chunk(2, 1) if epilogue.paired and c is not None else (c, c)
+    (a, a_scales, _), (b, b_scales, _) = unpack(rows), unpack(stack)
+    (M, K), N, target = rows.shape, b.shape[2], current_target()
+    results = (c, c, activated)
+    if epilogue.paired and c is not None:
+        results = c.narrow(1, 0, N // 2), c.narrow(1, N // 2, N // 2), activated
     # A descriptor sees b with its contiguous dimension last, and paired columns as [2, N/2].
     k_contiguous = b.stride(1) == 1
     view = b.unflatten(2, (2, N // 2)) if epilogue.paired else b
     view = view.movedim(1, -1) if k_contiguous else view
-    descriptors = describable(target, a, view, left, right, activated)
-    in_halves = not epilogue.gated or (epilogue.paired and k_contiguous)  # the only gate that Hopper's kernel fuses
-    if descriptors and in_halves and hopper.takes(a.dtype, typical_rows, N):
+    tensors = a, view, *(result for result in results if result is not None)
+    if (choice := for_rows(tensors, typical_rows, N, epilogue, k_contiguous, adds)) is None:
         from anymoe.kernels.gemm.hopper.gemm import rows_on_hopper
 
-        rows_on_hopper(rows, view, k_contiguous, offsets, bias, (left, right, activated), epilogue, N)
-        return
-    if hopper.REHEARSING.get():
+        rows_on_hopper(rows, view, k_contiguous, groups.offsets, bias, results, epilogue, N)
         return
 
-    a = unpack(copied(rows))[0]
-    tile = gemm_tile(target, a.dtype, typical_rows, N, descriptors or aligned(a, view, left, right, activated), dtype)
+    a, (tile, descriptors) = unpack(copied(rows))[0], choice
     if epilogue.paired:
         block = [1, 2, tile.cols // 2, tile.depth] if k_contiguous else [1, tile.depth, 1, tile.cols // 2]
     else:
         block = [1, tile.cols, tile.depth] if k_contiguous else [1, tile.depth, tile.cols]
-
-    table, _, total, _ = schedule(offsets, M, tile.rows)
-    most_tiles = len(table) * cdiv(N, tile.cols)
-    programs = min(most_tiles, target.processors * 8 // tile.warps) if descriptors else most_tiles
-    ragged_rows_kernel[(programs,)](
+    tiles = schedule(groups, M, tile.rows)
+    most = tiles.most * cdiv(N, tile.cols)
+    launch(
+        ragged_rows_kernel, (min(most, target.processors * 8 // tile.warps) if descriptors else most,),
         ragged(a, [tile.rows, tile.depth], descriptors),
         TensorDescriptor.from_tensor(view, block) if descriptors else strided(b),
-        strided(a_scales), strided(b_scales), strided(bias),
-        *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in (left, right, activated)),
-        table, total, K, N, *tile.block, k_contiguous, epilogue, dot_precision(target, a.dtype), descriptors,
-        num_warps=tile.warps, num_stages=tile.stages,
+        strided(a_scales), strided(b_scales), strided(bias), strided(c if adds else None),
+        *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in results),
+        tiles.table, tiles.total, K, N, *tile.block, k_contiguous, epilogue, dot_precision(target, a.dtype),
+        descriptors, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
-def _multiply(
-    a: Operand,
-    b: Operand | Codes,
-    offsets: torch.Tensor,
-    bias: torch.Tensor | None,
-    c: torch.Tensor | None,
-    activated: torch.Tensor | None,
-    epilogue: Epilogue,
-) -> None:
-    """Packed weights are decoded a few experts at a time, each run with a launch of its own."""
-    rows = a.shape[0]
-    typical = rows // (offsets.shape[0] - 1)
-    if not isinstance(b, Codes):
-        _launch(a, b, offsets, bias, c, activated, epilogue, typical)
-    elif rows:
-        for start, stop, weights in unpack_in_turn(b, unpack(a)[2], rows):
-            part = None if bias is None else bias[start:stop]
-            _launch(a, weights, offsets[start : stop + 1], part, c, activated, epilogue, typical)
-
-
-def _new_result(a: Operand, b: Operand | Codes, narrower: int) -> torch.Tensor:
-    values, _, dtype = unpack(a)
-    return values.new_empty(a.shape[0], b.shape[-1] // narrower, dtype=dtype)
-
-
 def ragged_rows(
-    a: Operand, b: Operand | Codes, offsets: torch.Tensor, bias: torch.Tensor | None = None
-) -> torch.Tensor:
-    """[M,K] x [G,K,N] -> [M,N]. Rows past the last group are left unwritten."""
-    if isinstance(a, torch.Tensor) and isinstance(b, Codes) and packed_rows_pay(len(a), b):
-        return packed_rows(in_planes(a, b), b, offsets, bias)
-    c = _new_result(a, b, 1)
-    _multiply(a, b, offsets, bias, c, None, IDENTITY)
-    return c
-
-
-def ragged_rows_activated(
     a: Operand,
     b: Operand | Codes,
-    offsets: torch.Tensor,
-    bias: torch.Tensor | None,
-    epilogue: Epilogue,
-    pre: torch.Tensor | None = None,
+    groups: Groups,
+    bias: torch.Tensor | None = None,
+    epilogue: Epilogue = IDENTITY,
+    c: torch.Tensor | None = None,
+    adds: bool = False,
 ) -> torch.Tensor:
-    """The activation of `ragged_rows`. The product itself goes to `pre`, if that is given."""
-    if pre is None and isinstance(a, torch.Tensor) and isinstance(b, Codes) and packed_rows_pay(len(a), b):
-        return packed_rows(in_planes(a, b), b, offsets, bias, epilogue)
-    activated = _new_result(a, b, 1 + epilogue.gated)
-    _multiply(a, b, offsets, bias, pre, activated, epilogue)
-    return activated
+    """The activation of [M,K] x [G,K,N]. Rows past the last group are left unwritten.
+
+    The product itself goes to c, if that is given; with `adds`, on top of what c holds.
+    """
+    (values, _, dtype), M, G, N = unpack(a), a.shape[0], b.shape[0], b.shape[-1]
+    if c is None and isinstance(a, torch.Tensor) and isinstance(b, Codes) and stays_packed(M, b):
+        return packed_rows(in_planes(a, b), b, groups.offsets, bias, epilogue)
+    if epilogue == IDENTITY:
+        result = c = values.new_empty(M, N, dtype=dtype) if c is None else c
+        activated = None
+    else:
+        result = activated = values.new_empty(M, N // (1 + epilogue.gated), dtype=dtype)
+    if M == 0 or N == 0:
+        return result
+    for start, count, weights in unpack_in_turn(b, dtype, M) if isinstance(b, Codes) else [(0, G, b)]:
+        some = groups if count == G else Groups(groups.offsets.narrow(0, start, count + 1))
+        part = None if bias is None else bias.narrow(0, start, count)
+        _launch(a, weights, some, part, c, activated, epilogue, adds, M // G)
+    return result

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import at
 from anymoe.kernels.device import current_target
+from anymoe.kernels.launch import launch
 
 
 @triton.jit(do_not_specialize=["groups", "rows"])
@@ -19,5 +20,5 @@ def zero_tail_kernel(c, offsets, groups, rows, width, BLOCK: tl.constexpr):
 
 def zero_tail(c: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """In place, on a contiguous [M,N]."""
-    zero_tail_kernel[(2 * current_target().processors,)](c, offsets, len(offsets) - 1, *c.shape, 4096)
+    launch(zero_tail_kernel, (2 * current_target().processors,), c, offsets, len(offsets) - 1, *c.shape, 4096)
     return c

@@ -6,6 +6,8 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import aligned, at, cdiv, span
 from anymoe.kernels.device import current_target
+from anymoe.kernels.gemm.bias import group_sums
+from anymoe.kernels.launch import launch
 from anymoe.kernels.norm.forward import as_rows, as_weight, load_block, load_weight
 from anymoe.kernels.norm.tiles import backward_programs, backward_tile
 
@@ -76,11 +78,12 @@ def norm_backward(
 
     sums = x.new_empty(rows, 2, dtype=torch.float32) if pieces > 1 else None
     if sums is not None:
-        norm_sums_kernel[(rows,)](inputs[0], inputs[2], gain, sums, width, tile.cols, num_warps=tile.warps)
+        launch(norm_sums_kernel, (rows,), inputs[0], inputs[2], gain, sums, width, tile.cols, num_warps=tile.warps)
     grad_x = x.new_empty(x.shape)
     partial = x.new_empty(programs, width, dtype=torch.float32) if trains_weight else None
-    norm_backward_kernel[(programs, pieces)](
+    launch(
+        norm_backward_kernel, (programs, pieces),
         *inputs, gain, sums, grad_x, partial, rows, width, eps,
         tile.rows, tile.cols, tile.stages, num_warps=tile.warps,
     )  # fmt: skip
-    return grad_x, None if partial is None else partial.sum(0).to(weight.dtype)
+    return grad_x, None if partial is None else group_sums(partial, None, dtype=weight.dtype)

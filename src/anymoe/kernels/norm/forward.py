@@ -6,6 +6,7 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import at, cdiv, span
 from anymoe.kernels.device import current_target
+from anymoe.kernels.launch import launch
 from anymoe.kernels.norm.tiles import forward_tile
 
 
@@ -14,15 +15,15 @@ def as_rows(tensor: torch.Tensor | None) -> tuple[torch.Tensor, int] | None:
     if tensor is None:
         return None
     if not tensor.is_contiguous():
-        tensor = tensor.reshape(-1, tensor.shape[-1])
-        if tensor.stride(1) == 1:
+        tensor = tensor.flatten(0, -2) if tensor.ndim > 1 else tensor.contiguous()
+        if tensor.ndim == 2 and tensor.stride(1) == 1:
             return tensor, tensor.stride(0)
     return tensor.contiguous(), tensor.shape[-1]
 
 
 def as_weight(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """No narrower than x, or Triton gives it another layout and converts between the two in shared memory."""
-    return (weight.float() if weight.itemsize < x.itemsize else weight).contiguous()
+    return x.new_empty(weight.shape).copy_(weight) if weight.itemsize < x.itemsize else weight.contiguous()
 
 
 @triton.jit
@@ -82,14 +83,15 @@ def norm_kernel(
 
 def norm_forward(
     x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The norm of `x + residual` [..., H], and that sum, which without a residual is x itself."""
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The norm of `x + residual` [..., H], and that sum if there is a residual."""
     width = x.shape[-1]
     rows, tile = x.numel() // width, forward_tile(current_target(), width)
-    y = torch.empty_like(x, memory_format=torch.contiguous_format)
-    total = None if residual is None else torch.empty_like(y)
-    norm_kernel[(cdiv(rows, tile.rows),)](
+    y = x.new_empty(x.shape)
+    total = None if residual is None else x.new_empty(x.shape)
+    launch(
+        norm_kernel, (cdiv(rows, tile.rows),),
         as_rows(x), as_rows(residual), as_weight(weight, x), y, total, rows, width, eps,
         tile.rows, tile.cols, width <= tile.cols, num_warps=tile.warps,
     )  # fmt: skip
-    return y, x if total is None else total
+    return y, total

@@ -13,8 +13,10 @@ from anymoe.formats.codes import FORMATS, Codes
 from anymoe.kernels.activation import activate, add_bias, tile_columns
 from anymoe.kernels.addressing import at, cdiv, dot, span, strided
 from anymoe.kernels.device import current_target, dot_precision
+from anymoe.kernels.gemm.choose import packed_tile, stays_packed
+from anymoe.kernels.launch import launch
 from anymoe.kernels.packed.dequantize import fp4_planes, fp8_planes, has_fast_decoder
-from anymoe.kernels.tiles import packed_tile
+from anymoe.kernels.packed.unpack import unpack_in_turn
 
 
 @triton.jit
@@ -86,12 +88,7 @@ def planes_of(b: Codes) -> int:
 
 def in_planes(a: torch.Tensor, b: Codes) -> torch.Tensor:
     """The rows [M,K] with their columns in the order that a product with b takes."""
-    return a.unflatten(1, (-1, planes_of(b))).mT.contiguous().flatten(1)
-
-
-def packed_rows_pay(rows: int, b: Codes) -> bool:
-    """Whether to multiply by b [G,K,N] as it is. Each further tile of a group's rows decodes its weights again."""
-    return b.transposed and b.codes.numel() > 0 and 0 < rows <= 128 * len(b.codes)
+    return a.unflatten(1, (a.shape[1] // planes_of(b), planes_of(b))).mT.contiguous().flatten(1)
 
 
 def packed_rows(
@@ -104,14 +101,23 @@ def packed_rows(
     c_planes: int = 1,
 ) -> torch.Tensor:
     """[M,K] in planes x [G,K,N] -> [M,N], activated. Rows past the last group are left unwritten."""
-    M, (G, K, N), target = len(a), b.shape, current_target()
+    M, (G, K, N), target = a.shape[0], b.shape, current_target()
     c = a.new_empty(M, N // (1 + epilogue.gated))
     fast = has_fast_decoder(target, a.dtype)
-    tile = packed_tile(target, a.dtype, planes_of(b), fast, M, G)
-    groups = G if experts is None else len(experts)
-    packed_rows_kernel[(groups * cdiv(N, tile.cols),)](
+    tile = packed_tile(a.dtype, M, b)
+    groups = G if experts is None else experts.shape[0]
+    launch(
+        packed_rows_kernel, (groups * cdiv(N, tile.cols),),
         a, b.codes.view(torch.int16), b.scales, b.global_scales, strided(bias), c, offsets, experts, M, N, K,
         *tile.block, planes_of(b), FORMATS[b.format].block, c_planes, b.format, fast, epilogue,
         dot_precision(target, a.dtype), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c
+
+
+def packed_linear(x: torch.Tensor, weight: Codes) -> torch.Tensor:
+    """`x @ weight[0].T`."""
+    if stays_packed(x.shape[0], weight.mT):
+        return packed_rows(in_planes(x, weight), weight.mT)
+    ((_, _, weights),) = unpack_in_turn(weight, x.dtype)
+    return torch.mm(x, weights.flatten(0, 1).mT, out=x.new_empty(x.shape[0], weight.shape[1]))

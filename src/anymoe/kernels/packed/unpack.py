@@ -9,6 +9,7 @@ import triton.language as tl
 from anymoe.formats.codes import FORMATS, Codes
 from anymoe.kernels.addressing import cdiv, span
 from anymoe.kernels.device import current_target
+from anymoe.kernels.launch import launch
 from anymoe.kernels.packed.dequantize import fp4_planes, fp8_planes, has_fast_decoder, repeated
 
 _LINES, _COLS = 16, 256
@@ -42,21 +43,22 @@ def unpack_kernel(
 
 
 def unpack_in_turn(b: Codes, dtype: torch.dtype, rows: int = 0) -> Iterator[tuple[int, int, torch.Tensor]]:
-    """Each run of experts, as its start, stop and weights. They share one buffer, so use each before the next.
+    """Each run of experts, as its start, length and weights. They share one buffer, so use each before the next.
 
     Each run costs the host three launches, so the buffer may grow to twice what the product's own `rows` take.
     """
     E, N, K = b._replace(transposed=False).shape
     room = max(SCRATCH_BYTES // dtype.itemsize, 2 * rows * max(N, K))
-    step = cdiv(E, cdiv(E, max(1, room // max(1, N * K))))
+    step = int(cdiv(E, cdiv(E, max(1, room // max(1, N * K)))))
     scratch = b.codes.new_empty(step, N, K, dtype=dtype)
     kind, fast = FORMATS[b.format], has_fast_decoder(current_target(), dtype)
     for start in range(0, E, step):
-        part = b.experts(start, start + step)
-        weights = scratch[: len(part.codes)]
+        part = b.experts(start, min(step, E - start))
+        weights = scratch.narrow(0, 0, len(part.codes))
         if weights.numel():
-            unpack_kernel[(cdiv(len(weights) * N, _LINES) * cdiv(K, _COLS),)](
+            launch(
+                unpack_kernel, (cdiv(len(weights) * N, _LINES) * cdiv(K, _COLS),),
                 part.codes.view(torch.int16), part.scales, part.global_scales, weights, len(weights) * N, K,
                 _LINES, _COLS, kind.planes, kind.block, b.format, fast,
             )  # fmt: skip
-        yield start, start + len(weights), weights.mT if b.transposed else weights
+        yield start, len(weights), weights.mT if b.transposed else weights

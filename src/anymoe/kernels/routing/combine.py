@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from anymoe.kernels.addressing import at, cdiv, span
+from anymoe.kernels.launch import launch
 
 _TOKENS, _COLS = 2, 512
 
@@ -42,13 +43,13 @@ def _launch(
     y = rows.new_empty(T, H)
     weights = None if weights is None else weights.contiguous()
     grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
-    combine_kernel[grid](rows, index, weights, y, T, bound, H, top_k, is_sorted, _TOKENS, _COLS)
+    launch(combine_kernel, grid, rows, index, weights, y, T, bound, H, top_k, is_sorted, _TOKENS, _COLS)
     return y
 
 
 def combine(rows: torch.Tensor, inverse: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
     """[T*k,H] in expert order -> [T,H]."""
-    return _launch(rows, inverse, len(rows), weights, True)
+    return _launch(rows, inverse, rows.shape[0], weights, True)
 
 
 def combine_unsorted(rows: torch.Tensor, ids: torch.Tensor, experts: int, weights: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from anymoe.kernels.addressing import at, cdiv, span, strided
+from anymoe.kernels.launch import launch
 from anymoe.operands import Gathered, Operand, Scaled
 
 _TOKENS, _COLS = 2, 512
@@ -27,7 +28,7 @@ def spread(x: torch.Tensor, inverse: torch.Tensor, count: int | None = None) -> 
     (T, H), top_k = x.shape, inverse.shape[1]
     rows = x.new_empty(T * top_k if count is None else count, H)
     grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
-    spread_kernel[grid](strided(x), inverse, rows, T, H, top_k, _TOKENS, _COLS)
+    launch(spread_kernel, grid, strided(x), inverse, rows, T, H, top_k, _TOKENS, _COLS)
     return rows
 
 

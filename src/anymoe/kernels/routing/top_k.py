@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from anymoe.kernels.addressing import at, cdiv, next_power_of_2, span, strided
+from anymoe.kernels.launch import launch
 
 
 @triton.jit
@@ -36,6 +37,19 @@ def _in_best_groups(key, free, groups, top_groups, GROUPS: tl.constexpr, TOP2: t
     return free & ~passed_over[:, :, None].broadcast_to(members.shape).reshape(key.shape)
 
 
+@triton.jit
+def load_scores(logits, token, live, expert, real, SIGMOID: tl.constexpr):
+    """The logits and the scores, in fp32."""
+    x = tl.load(logits[0] + at(token, logits[1]) + at(expert, logits[2]), live & real, other=0.0)
+    x = tl.where(real, x.to(tl.float32), float("-inf"))
+    if SIGMOID:
+        score = tl.sigmoid(x)
+    else:
+        score = tl.exp(x - tl.max(x, 1, keep_dims=True))
+        score /= tl.sum(score, 1, keep_dims=True)
+    return x, score
+
+
 @triton.jit(do_not_specialize=["tokens", "top_k", "groups", "top_groups"])
 def route_kernel(
     logits, bias, ids, weights, tokens, top_k, groups, top_groups, size, scale,
@@ -46,13 +60,7 @@ def route_kernel(
     token, lane = span(tl.program_id(0), TOKENS)[:, None], tl.arange(0, GROUPS * SIZE)[None, :]
     expert = lane // SIZE * size + lane % SIZE
     real = (lane // SIZE < groups) & (lane % SIZE < size)
-    x = tl.load(logits[0] + at(token, logits[1]) + at(expert, logits[2]), (token < tokens) & real, other=0.0)
-    x = tl.where(real, x.to(tl.float32), float("-inf"))
-    if SIGMOID:
-        score = tl.sigmoid(x)
-    else:
-        score = tl.exp(x - tl.max(x, 1, keep_dims=True))
-        score /= tl.sum(score, 1, keep_dims=True)
+    x, score = load_scores(logits, token, token < tokens, expert, real, SIGMOID)
 
     key = score if GROUPS > 1 else x  # the logits still tell apart scores that have rounded to 0 or 1
     if bias is not None:
@@ -75,6 +83,11 @@ def route_kernel(
     tl.store(weights + token * top_k + choice, weight * scale, inside)
 
 
+def token_tile(lanes: int) -> tuple[int, int]:
+    """The tokens and the warps of a program."""
+    return max(1, min(32, 512 // lanes)), 4 if lanes <= 2048 else 16
+
+
 def route(
     logits: torch.Tensor,
     bias: torch.Tensor | None,
@@ -87,13 +100,13 @@ def route(
     scale: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`anymoe.route` on checked arguments."""
-    T, size = len(logits), logits.shape[1] // groups
+    T, size = logits.shape[0], logits.shape[1] // groups
     ids, weights = logits.new_empty(T, top_k, dtype=torch.int64), logits.new_empty(T, top_k, dtype=torch.float32)
     padded_groups, padded_size, choices = map(next_power_of_2, (groups, size, top_k))
-    lanes = padded_groups * padded_size
-    block = max(1, min(32, 512 // lanes))
-    route_kernel[(cdiv(T, block),)](
+    block, warps = token_tile(padded_groups * padded_size)
+    launch(
+        route_kernel, (cdiv(T, block),),
         strided(logits), strided(bias), ids, weights, T, top_k, groups, top_groups, size, scale,
-        sigmoid, renormalize, top2, block, padded_groups, padded_size, choices, num_warps=4 if lanes <= 2048 else 16,
+        sigmoid, renormalize, top2, block, padded_groups, padded_size, choices, num_warps=warps,
     )  # fmt: skip
     return ids, weights

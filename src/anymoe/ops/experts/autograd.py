@@ -1,9 +1,7 @@
-"""The custom operators that `anymoe.experts` trains with: a sort and two projections.
+"""The experts' steps as operators: their fake forms, and their autograd nodes.
 
-As two nodes, they let autograd free the pre-activation halfway through backward. `project_down` takes the activation
-that `project_up` has fused, but its gradient goes straight to the pre-activation. A caller's own activation sits
-between the two as ordinary autograd, and both then get an empty `activation`. Packed weights come as their codes, with
-the rest of `take_apart` last.
+`whole` is the one node of every fused activation. A caller's own activation runs as ordinary autograd between `up` and
+`down`, which share its two backward steps.
 """
 
 from typing import Any
@@ -11,177 +9,122 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anymoe.activation import IDENTITY, Epilogue
+from anymoe.operands import Sorted, empty_sorted
 from anymoe.ops.custom import custom_op
-from anymoe.ops.encoding import decode, put_together
 from anymoe.ops.experts import steps
-from anymoe.ops.experts.steps import Plan
-from anymoe.ops.products import products
-from anymoe.ops.rehearsal import rehearse
+from anymoe.ops.experts.checks import check_step
+from anymoe.ops.experts.steps import Maybe, Projection, Wanted
+from anymoe.ops.gemm import empty_weight_gradient
+from anymoe.private.torch import free_saved_tensors
+
+whole = custom_op("experts", check_step)(steps.forward)
+up = custom_op("experts_up")(steps.up)
+down = custom_op("experts_down")(steps.down)
+_up_backward = custom_op("experts_up_backward")(steps.up_backward)
+_down_backward = custom_op("experts_down_backward")(steps.down_backward)
 
 
-@custom_op("sort")
-def sort(ids: Tensor, experts: int, fp8: bool, rows: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    """The fields of a `Plan`. This is the first launch, so it is also where a GPU refuses FP8."""
-    with products(ids, fp8) as mm:
-        order, inverse, offsets = mm.run.sort(ids, experts)
-    return order[:rows], inverse, offsets
+@whole.register_fake
+def _(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Projection, *rest: Any) -> tuple[Maybe, ...]:
+    *_, rows, _, trains = rest
+    return x.new_empty(x.shape), *(_empty_up(x, ids, gate_up, rows) if trains else [None] * 5)
 
 
-@sort.register_fake
-def _(ids: Tensor, experts: int, fp8: bool, rows: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
-    inverse = ids.new_empty(ids.shape, dtype=torch.int32)
-    return inverse.new_empty(ids.numel() if rows is None else rows), inverse, inverse.new_empty(experts + 1)
+def _empty_up(x: Tensor, ids: Tensor, gate_up: Projection, rows: int | None, *_: Any) -> tuple[Tensor, ...]:
+    slots = empty_sorted(ids, gate_up.weight.shape[0], rows)
+    return x.new_empty(slots.order.shape[0], gate_up.weight.shape[1]), *slots
 
 
-@custom_op("project_up")
-def project_up(
-    x: Tensor,
-    gate_up: Tensor,
-    bias: Tensor | None,
-    order: Tensor,
-    inverse: Tensor,
-    offsets: Tensor,
-    activation: str,
-    fp8: bool,
-    format: str,
-    scales: Tensor | None,
-    global_scales: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The pre-activation and the activation, by row."""
-    plan, stack = Plan(order, inverse, offsets), put_together(gate_up, format, scales, global_scales)
-    with products(x, fp8) as mm:
-        if not activation:  # the caller's function will read every row
-            pre = mm.run.ragged_rows(mm.routed(plan.rows_of(x), stack.mT), mm.stack(stack.mT), offsets, bias)
-            return mm.run.zero_tail(pre, offsets), x.new_empty(0)
-        pre, epilogue = x.new_empty(len(order), gate_up.shape[1]), decode(activation)
-        rehearse(mm, plan, x, stack, bias, epilogue)
-        return pre, steps.up(mm, plan, x, stack, bias, epilogue, pre)
+up.register_fake(_empty_up)
+down.register_fake(lambda activated, weights, down, *_: activated.new_empty(weights.shape[0], down.weight.shape[1]))
 
 
-@project_up.register_fake
-def _(x: Tensor, gate_up: Tensor, bias: Tensor | None, order: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    activation, rows, width = rest[2], order.shape[0], gate_up.shape[1]
-    activated = (rows, width // (1 + decode(activation).gated)) if activation else (0,)
-    return x.new_empty(rows, width), x.new_empty(activated)
-
-
-@custom_op("project_up_backward")
-def _up_backward(
-    grad: Tensor,
-    x: Tensor | None,
-    gate_up: Tensor,
-    order: Tensor,
-    inverse: Tensor,
-    offsets: Tensor,
-    scales: Tensor | None,
-    global_scales: Tensor | None,
-    format: str,
-    fp8: bool,
-    needs_x: bool,
-    needs_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    stack = put_together(gate_up, format, scales, global_scales)
-    with products(grad, fp8) as mm:
-        operand = mm.rows(grad) if needs_x else None
-        return steps.up_backward(mm, Plan(order, inverse, offsets), grad, operand, x, stack, needs_bias)
-
-
-@_up_backward.register_fake
-def _(
-    grad: Tensor, x: Tensor | None, gate_up: Tensor, order: Tensor, inverse: Tensor, *rest: Any
-) -> tuple[Tensor, ...]:
-    _, scales, global_scales, format, _, needs_x, needs_bias = rest
-    hidden = put_together(gate_up, format, scales, global_scales).shape[2]
-    grad_x = grad.new_empty((inverse.shape[0], hidden) if needs_x else (0,))
-    return grad_x, *steps.empty_parameter_gradients(grad, gate_up, x is not None, needs_bias)
-
-
-def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, gate_up, _, *plan, _, ctx.fp8, ctx.format, scales, global_scales = inputs
-    ctx.save_for_backward(x if gate_up.requires_grad else None, gate_up, *plan, scales, global_scales)
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate_up(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
-    if grad is None:
-        return (None,) * len(needs)
-    return steps.needed(_up_backward(grad, *ctx.saved_tensors, ctx.format, ctx.fp8, needs[0], needs[2]), needs)
-
-
-project_up.register_autograd(_differentiate_up, setup_context=_save_up)
-
-
-@custom_op("project_down")
-def project_down(
-    pre: Tensor,
-    weights: Tensor,
-    down: Tensor,
-    bias: Tensor | None,
-    activated: Tensor,
-    order: Tensor,
-    inverse: Tensor,
-    offsets: Tensor,
-    activation: str,
-    fp8: bool,
-    format: str,
-    scales: Tensor | None,
-    global_scales: Tensor | None,
-) -> Tensor:
-    """The weighted sum of each token's experts. `activated` must be the activation of `pre`, and gets no gradient."""
-    stack = put_together(down, format, scales, global_scales)
-    with products(pre, fp8) as mm:
-        return steps.down(mm, Plan(order, inverse, offsets), activated, weights, stack, bias)
-
-
-@project_down.register_fake
-def _(pre: Tensor, weights: Tensor, down: Tensor, *_: Any) -> Tensor:
-    return pre.new_empty(weights.shape[0], down.shape[1])
-
-
-@custom_op("project_down_backward")
-def _down_backward(
-    grad: Tensor,
-    pre: Tensor,
-    weights: Tensor,
-    down: Tensor,
-    bias: Tensor | None,
-    order: Tensor,
-    inverse: Tensor,
-    offsets: Tensor,
-    scales: Tensor | None,
-    global_scales: Tensor | None,
-    format: str,
-    activation: str,
-    fp8: bool,
-    needs_down: bool,
-    needs_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    plan, epilogue = Plan(order, inverse, offsets), decode(activation)
-    stack = put_together(down, format, scales, global_scales)
-    with products(grad, fp8) as mm:
-        return steps.down_backward(mm, plan, grad, pre, weights, stack, bias, epilogue, needs_down, needs_bias)[1:]
+def _empty_gradients(like: Tensor, projection: Projection, wanted: Wanted) -> list[Maybe]:
+    pairs = zip((projection.weight, projection.a, projection.b), (wanted.weight, wanted.a, wanted.b), strict=True)
+    weight, a, b = (empty_weight_gradient(w) if needed and w is not None else None for w, needed in pairs)
+    return [weight, like.new_empty(projection.weight.shape[:2]) if wanted.bias else None, a, b]
 
 
 @_down_backward.register_fake
-def _(grad: Tensor, pre: Tensor, weights: Tensor, down: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return (
-        pre.new_empty(pre.shape),
-        weights.new_empty(weights.shape),
-        *steps.empty_parameter_gradients(grad, down, *rest[-2:]),
+def _(grad: Tensor, pre: Tensor, weights: Tensor, down: Projection, *rest: Any) -> tuple[Maybe, ...]:
+    *_, wanted, _, quantizes = rest
+    scaled = pre.new_empty(pre.shape, dtype=torch.uint8), pre.new_empty(pre.shape[0], dtype=torch.float32)
+    first = pre.new_empty(pre.shape), *(scaled if quantizes else (None, None)), weights.new_empty(weights.shape)
+    return *first, *_empty_gradients(grad, down, wanted)
+
+
+@_up_backward.register_fake
+def _(grad: Tensor, q: Any, scales: Any, x: Any, gate_up: Projection, slots: Sorted, *rest: Any) -> tuple[Maybe, ...]:
+    grad_x = grad.new_empty(slots.inverse.shape[0], gate_up.stack.shape[2]) if rest[0].input else None
+    return grad_x, *_empty_gradients(grad, gate_up, rest[0])
+
+
+def _kept_for_up(x: Tensor, gate_up: Projection) -> tuple[Maybe, ...]:
+    """x only if a weight's gradient needs it, and never the bias."""
+    weight, _, a, b, *packing, _ = gate_up
+    needs_x = any(tensor is not None and tensor.requires_grad for tensor in (weight, a, b))
+    return x if needs_x else None, weight, None, a, b, *packing
+
+
+def _only(needs: tuple[bool, ...], *grads: Maybe) -> tuple[Maybe, ...]:
+    """What autograd expects for all of an operator's inputs, from the gradients of its first ones."""
+    return tuple([grads[place] if wanted else None for place, wanted in enumerate(needs)])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, _, weights = inputs[:3]
+    gate_up, down, (_, pre, *slots) = Projection(*inputs[3:10]), Projection(*inputs[10:17]), output
+    ctx.formats, ctx.epilogue, ctx.fp8 = (gate_up.format, down.format), Epilogue(*inputs[17:-3]), inputs[-2]
+    ctx.save_for_backward(pre, weights, *down[:-1], *slots, *_kept_for_up(x, gate_up))
+    ctx.mark_non_differentiable(pre)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe, ...]:
+    needs, fp8 = ctx.needs_input_grad, ctx.fp8
+    if grad is None:
+        return (None,) * len(needs)
+    pre, *saved = ctx.saved_tensors
+    free_saved_tensors(ctx)
+    for_down, slots, for_up, quantizes = saved[:7], saved[7:11], saved[11:], fp8 and needs[0]
+    grad_pre, q, scales, grad_weights, *of_down = _down_backward(
+        grad, pre, *for_down, ctx.formats[1], *slots, *ctx.epilogue, True, *needs[10:14], fp8, quantizes
     )
+    del pre  # halfway through, which lowers the peak
+    grad_x, of_gate_up = None, [None] * 4
+    if any(wanted := (needs[0], *needs[3:7])):
+        scaled = (q, scales) if quantizes else (None, None)
+        grad_x, *of_gate_up = _up_backward(grad_pre, *scaled, *for_up, ctx.formats[0], *slots, *wanted, fp8)
+    return _only(needs, grad_x, None, grad_weights, *of_gate_up, None, None, None, *of_down)
+
+
+def _save_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, _, *gate_up, _, ctx.fp8 = inputs
+    ctx.format = gate_up[-1]
+    ctx.save_for_backward(*_kept_for_up(x, Projection(*gate_up)), *output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _backward_up(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe, ...]:
+    needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+    if grad is None:
+        return (None,) * len(needs)
+    grad_x, *rest = _up_backward(grad, None, None, *saved[:7], ctx.format, *saved[7:], needs[0], *needs[2:6], ctx.fp8)
+    return _only(needs, grad_x, None, *rest)
 
 
 def _save_down(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    pre, weights, down, bias, _, *plan, ctx.activation, ctx.fp8, ctx.format, scales, global_scales = inputs
-    ctx.save_for_backward(pre, weights, down, bias, *plan, scales, global_scales)
+    ctx.format, ctx.fp8 = inputs[8], inputs[-1]
+    ctx.save_for_backward(*inputs[:8], *inputs[9:-1])
 
 
-def _differentiate_down(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
-    grads = _down_backward(grad, *ctx.saved_tensors, ctx.format, ctx.activation, ctx.fp8, *needs[2:4])
-    return steps.needed(grads, needs)
+def _backward_down(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+    needs, saved = ctx.needs_input_grad, ctx.saved_tensors
+    grads = _down_backward(grad, *saved[:8], ctx.format, *saved[8:], *IDENTITY, True, *needs[2:6], ctx.fp8, False)
+    return _only(needs, grads[0], *grads[3:])
 
 
-project_down.register_autograd(_differentiate_down, setup_context=_save_down)
+whole.register_autograd(_backward, setup_context=_save)
+up.register_autograd(_backward_up, setup_context=_save_up)
+down.register_autograd(_backward_down, setup_context=_save_down)

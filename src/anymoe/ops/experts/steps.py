@@ -1,111 +1,190 @@
-"""The experts' two projections, forward and backward, as sequences of launches. The custom operators wrap these.
+"""What the experts allocate and launch, forward and backward. R is the number of rows: one a slot, sorted by expert.
 
-Backward needs the input and the pre-activation, and nothing of size [T*k, H]; it holds one such buffer at a time.
-A gradient that nobody needs comes back as an empty tensor.
+Backward needs the input and the pre-activation, and nothing of size [R,H]. It holds one such buffer at a time.
 """
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from anymoe.activation import Epilogue
-from anymoe.formats.codes import Stack
-from anymoe.operands import Gathered, Operand
-from anymoe.ops.products import Products, empty_weight_gradient
+from anymoe.activation import IDENTITY, Epilogue
+from anymoe.formats.codes import Codes, Stack
+from anymoe.operands import Batch, Count, Operand, Rows, Scaled, Sorted
+from anymoe.ops.backend import Backend
+from anymoe.ops.gemm import Fp8, dialect, product, weight_gradient
+
+Maybe = Tensor | None
+_NOTHING = None, None, None, None, None
 
 
-class Plan(NamedTuple):
-    """The slots (token, choice) sorted into rows by expert, the skipped ones last. All int32."""
+class Projection(NamedTuple):
+    """One of the experts' two linear layers. It acts as `stack + b @ a`."""
 
-    order: Tensor  # [T*k]: each row's slot. It may be cut short of skipped ones, to T rows at the least
-    inverse: Tensor  # [T,k]: each slot's row, or -1 if it is skipped
-    offsets: Tensor  # [E + 1]: where each expert's rows start, and where the last one's end
+    weight: Tensor  # [E,out,in], or a packed stack's codes
+    bias: Tensor | None
+    a: Tensor | None
+    b: Tensor | None
+    scales: Tensor | None  # the rest of a packed stack
+    global_scales: Tensor | None
+    format: str
 
-    def rows_of(self, tokens: Tensor) -> Gathered:
-        return Gathered(tokens, self.order, self.inverse)
+    @property
+    def stack(self) -> Stack:
+        return self.weight if self.scales is None else Codes(self.format, self.weight, self.scales, self.global_scales)
+
+
+class Wanted(NamedTuple):
+    """Which of a projection's gradients to compute."""
+
+    input: bool
+    weight: bool
+    bias: bool
+    a: bool
+    b: bool
+
+
+def forward(
+    run: Backend,
+    x: Batch,
+    ids: Batch,
+    weights: Batch,
+    gate_up: Projection,
+    down: Projection,
+    epilogue: Epilogue,
+    rows: Count | None,
+    fp8: bool,
+    trains: bool,
+) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe]:
+    """The result and, if it `trains`, what backward needs: the pre-activation and the fields of `Sorted`."""
+    ordinary = not (trains or fp8) and gate_up.a is None and down.a is None
+    if ordinary and (decode := run.decoder_for(ids, gate_up.stack, down.stack)):
+        return decode(x, ids, weights, gate_up.stack, gate_up.bias, down.stack, down.bias, epilogue), *_NOTHING
+
+    precision, slots = dialect(run, fp8), run.sort(ids, len(down.weight), rows)
+    pre = x.new_empty(slots.order.shape[0], gate_up.weight.shape[1]) if trains else None
+    activated = _project(run, _sorted_rows(run, x, slots, gate_up, precision), gate_up, slots, precision, epilogue, pre)
+    y = run.combine(_project(run, activated, down, slots, precision), slots.inverse, weights)
+    if pre is None:
+        return y, *_NOTHING
+
+    def likely_backward() -> None:
+        grad_pre, q, scales, *_ = down_backward(run, y, pre, weights, down, slots, epilogue, _likely(down), fp8, fp8)
+        up_backward(run, grad_pre, q, scales, x, gate_up, slots, _likely(gate_up), fp8)
+
+    run.compile_ahead(likely_backward)
+    return y, pre, slots.order, slots.inverse, slots.offsets, slots.tiles
+
+
+def _likely(projection: Projection) -> Wanted:
+    adapted = projection.a is not None
+    whole = not adapted and projection.scales is None
+    return Wanted(True, whole, whole and projection.bias is not None, adapted, adapted)
 
 
 def up(
-    mm: Products, plan: Plan, x: Tensor, gate_up: Stack, bias: Tensor | None, epilogue: Epilogue, pre: Tensor | None
+    run: Backend, x: Batch, ids: Batch, gate_up: Projection, rows: Count | None, fp8: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The half before a caller's own activation, which will read every row: [R,2I], and the fields of `Sorted`."""
+    precision, slots = dialect(run, fp8), run.sort(ids, len(gate_up.weight), rows)
+    pre = _project(run, _sorted_rows(run, x, slots, gate_up, precision), gate_up, slots, precision)
+    return run.zero_tail(pre, slots.offsets), *slots
+
+
+def down(run: Backend, activated: Batch, weights: Batch, down: Projection, slots: Sorted, fp8: bool) -> Tensor:
+    """The half after it."""
+    return run.combine(_project(run, activated, down, slots, dialect(run, fp8)), slots.inverse, weights)
+
+
+def _sorted_rows(run: Backend, tokens: Tensor, slots: Sorted, projection: Projection, fp8: Fp8, dim: int = 1) -> Rows:
+    """For products as wide as that `dim` of the stack. The tokens are copied unless a kernel gathers them anyway."""
+    count, stack = slots.order.shape[0], projection.stack
+    gathers = fp8 or (isinstance(stack, Tensor) and run.gathers(tokens, count // len(stack), stack.shape[dim]))
+    return slots.rows_of(tokens) if gathers and projection.a is None else run.spread(tokens, slots.inverse, count)
+
+
+def _project(
+    run: Backend,
+    rows: Rows,
+    projection: Projection,
+    slots: Sorted,
+    fp8: Fp8,
+    epilogue: Epilogue = IDENTITY,
+    pre: Maybe = None,
 ) -> Tensor:
-    """The activation of each row. The pre-activation goes to `pre`, if that is given."""
-    b = gate_up.mT
-    return mm.run.ragged_rows_activated(mm.routed(plan.rows_of(x), b), mm.stack(b), plan.offsets, bias, epilogue, pre)
+    """The activation of each row's projection. The projection itself goes to `pre`, if that is given."""
+    (_, bias, a, b, *_), stack, groups = projection, projection.stack.mT, slots.groups
+    if a is None or b is None:
+        return product(run, rows, stack, groups, fp8, bias, epilogue, pre)
+    pre = product(run, rows, stack, groups, fp8, bias, IDENTITY, pre)
+    return run.ragged_rows(run.ragged_rows(rows, a.mT, groups), b.mT, groups, None, epilogue, pre, adds=True)
 
 
-def down(mm: Products, plan: Plan, activated: Tensor, weights: Tensor, stack: Stack, bias: Tensor | None) -> Tensor:
-    """The weighted sum of each token's experts."""
-    rows = mm.run.ragged_rows(mm.rows(activated), mm.stack(stack.mT), plan.offsets, bias)
-    return mm.run.combine(rows, plan.inverse, weights)
+def _input_gradient(run: Backend, grad: Operand, low: Maybe, projection: Projection, slots: Sorted, fp8: Fp8) -> Tensor:
+    """By row. `low` is `grad @ b`, if there is an adapter."""
+    rows = product(run, grad, projection.stack, slots.groups, fp8)
+    return rows if low is None else run.ragged_rows(low, projection.a, slots.groups, c=rows, adds=True)
+
+
+def _parameter_gradients(
+    run: Backend, rows: Rows, grad: Rows, low: Maybe, projection: Projection, slots: Sorted, wanted: Wanted, fp8: Fp8
+) -> tuple[Maybe, Maybe, Maybe]:
+    """Of the weight, a and b, from the projection's input and its result's gradient."""
+    (weight, _, a, b, *_), groups, grad_a, grad_b = projection, slots.groups, None, None
+    if wanted.a and a is not None and low is not None:
+        grad_a = weight_gradient(run, low, rows, groups, a)
+    if wanted.b and a is not None and b is not None:
+        grad_b = weight_gradient(run, grad, run.ragged_rows(rows, a.mT, groups), groups, b)
+    return weight_gradient(run, grad, rows, groups, weight, fp8) if wanted.weight else None, grad_a, grad_b
 
 
 def down_backward(
-    mm: Products,
-    plan: Plan,
-    grad: Tensor,
-    pre: Tensor,
-    weights: Tensor,
-    stack: Stack,
-    bias: Tensor | None,
+    run: Backend,
+    grad: Batch,
+    pre: Batch,
+    weights: Batch,
+    down: Projection,
+    slots: Sorted,
     epilogue: Epilogue,
-    needs_stack: bool,
-    needs_bias: bool,
-    quantizes: bool = False,
-) -> tuple[Operand, Tensor, Tensor, Tensor, Tensor]:
-    """The gradient of `pre` as the next GEMM's operand, in FP8 if it `quantizes`; then the four inputs' gradients."""
-    run, (order, inverse, offsets) = mm.run, plan
-    grad_stack, grad_bias = grad.new_empty(0), grad.new_empty(0)
-    rows = mm.routed(plan.rows_of(grad), stack)
-    grad_pre, operand, grad_weights, weighted = run.activation_backward(
-        run.ragged_rows(rows, mm.stack(stack), offsets),
-        pre,
-        weights,
-        order,
-        offsets,
-        epilogue,
-        mm.fp8 if quantizes else None,
+    wanted: Wanted,
+    fp8: bool,
+    quantizes: bool,
+) -> tuple[Tensor, Maybe, Maybe, Tensor, Maybe, Maybe, Maybe, Maybe]:
+    """The gradient of `pre`; if it `quantizes`, the same as FP8 bytes and scales; and those of `weights` and `down`."""
+    precision = dialect(run, fp8)
+    rows = _sorted_rows(run, grad, slots, down, precision, dim=2)
+    low = None if down.b is None else run.ragged_rows(rows, down.b, slots.groups)
+    weighted = _input_gradient(run, rows, low, down, slots, precision)  # which the next launch makes of it
+    through_bias = None if down.bias is None else run.bias_dots(grad, down.bias, slots)
+    grad_pre, scaled, grad_weights = run.activation_backward(
+        weighted, pre, weights, slots, through_bias, epilogue, precision if quantizes else None
     )
-    if not isinstance(rows, Tensor):  # no other product can use FP8 rows, and the bias's cannot gather
-        rows = plan.rows_of(grad) if bias is None else run.spread(grad, inverse, len(order))
-    if needs_stack and isinstance(stack, Tensor):
-        grad_stack = mm.weight_gradient(weighted, rows, offsets, stack.mT).mT
-    if bias is not None:  # each weight also multiplied its expert's bias
-        grad_weights += run.ragged_rows(rows, bias[:, :, None], offsets)[inverse, 0].where(inverse >= 0, 0)
-    if needs_bias:
-        grad_bias = run.ragged_reduction(weights.flatten()[order, None].to(grad.dtype), rows, offsets).squeeze(1)
-    return operand, grad_pre, grad_weights.to(weights.dtype), grad_stack, grad_bias
+    grad_down, grad_a, grad_b = _parameter_gradients(run, weighted, rows, low, down, slots, wanted, precision)
+    grad_bias = run.group_sums(slots.rows_of(grad), slots.offsets, weights) if wanted.bias else None
+    q, scales = (scaled.values.view(torch.uint8), scaled.scales) if scaled else (None, None)
+    return grad_pre, q, scales, grad_weights, grad_down, grad_bias, grad_a, grad_b
 
 
 def up_backward(
-    mm: Products,
-    plan: Plan,
-    grad: Tensor,
-    operand: Operand | None,
-    x: Tensor | None,
-    gate_up: Stack,
-    needs_bias: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradient of x if `grad` is also given as an operand, that of `gate_up` if x is given, and the bias's."""
-    run, (_, inverse, offsets) = mm.run, plan
-    grad_x, grad_gate_up, grad_bias = (grad.new_empty(0) for _ in range(3))
-    if operand is not None:
-        grad_x = run.combine(run.ragged_rows(operand, mm.stack(gate_up), offsets), inverse)
-    if x is not None and isinstance(gate_up, Tensor):
-        rows, b = plan.rows_of(x), gate_up.mT
-        grad_gate_up = mm.weight_gradient(rows if mm.fp8 else mm.routed(rows, b), grad, offsets, b).mT
-    if needs_bias:
-        grad_bias = run.ragged_reduction(grad.new_ones(len(grad), 1), grad, offsets).squeeze(1)
-    return grad_x, grad_gate_up, grad_bias
-
-
-def empty_parameter_gradients(
-    grad: Tensor, stack: Tensor, needs_stack: bool, needs_bias: bool
-) -> tuple[Tensor, Tensor]:
-    """The fake gradients of a projection's weights and bias."""
-    grad_stack = empty_weight_gradient(stack.mT).mT if needs_stack else grad.new_empty(0)
-    return grad_stack, grad.new_empty(stack.shape[:2] if needs_bias else (0,))
-
-
-def needed(grads: tuple[Tensor, ...], needs: tuple[bool, ...]) -> tuple[Tensor | None, ...]:
-    """What autograd expects for all of an operator's inputs, from the gradients of its first ones."""
-    return tuple(grads[place] if wanted else None for place, wanted in enumerate(needs))
+    run: Backend,
+    grad: Batch,
+    q: Batch | None,
+    scales: Batch | None,
+    x: Batch | None,
+    gate_up: Projection,
+    slots: Sorted,
+    wanted: Wanted,
+    fp8: bool,
+) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:
+    """The gradients of x and `gate_up`. x is needed only for those of the weight and the adapter."""
+    precision, grad_x, grad_gate_up, grad_a, grad_b = dialect(run, fp8), None, None, None, None
+    low = None if gate_up.b is None else run.ragged_rows(grad, gate_up.b, slots.groups)
+    if wanted.input:
+        operand: Operand = grad
+        if precision and q is not None and scales is not None:
+            operand = Scaled(q.view(precision), scales, grad.dtype)
+        grad_x = run.combine(_input_gradient(run, operand, low, gate_up, slots, precision), slots.inverse)
+    if x is not None:
+        rows = _sorted_rows(run, x, slots, gate_up, precision)
+        grad_gate_up, grad_a, grad_b = _parameter_gradients(run, rows, grad, low, gate_up, slots, wanted, precision)
+    return grad_x, grad_gate_up, run.group_sums(grad, slots.offsets) if wanted.bias else None, grad_a, grad_b

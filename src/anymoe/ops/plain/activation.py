@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anymoe.activation import Epilogue
-from anymoe.operands import Operand
+from anymoe.operands import Scaled, Sorted
 from anymoe.ops.plain.quantize import quantize_rows
 
 
@@ -61,14 +61,14 @@ def activation_backward(
     grad: Tensor,
     pre: Tensor,
     weights: Tensor,
-    order: Tensor,
-    offsets: Tensor,
+    slots: Sorted,
+    more: Tensor | None,
     epilogue: Epilogue,
-    fp8: torch.dtype | None = None,
-) -> tuple[Tensor, Operand, Tensor, Tensor]:
-    used = int(offsets[-1])
-    slots, g, x = order[:used], grad[:used].float(), pre[:used].float()
-    weight = weights.flatten()[slots, None].float()
+    fp8: torch.dtype | None,
+) -> tuple[Tensor, Scaled | None, Tensor]:
+    used = int(slots.offsets[-1])
+    order, g, x = slots.order[:used], grad[:used].float(), pre[:used].float()
+    weight = weights.flatten()[order, None].float()
     grad_pre = pre.new_zeros(pre.shape)
     if epilogue.gated:
         (gate, up), (grad_gate, grad_up) = _gate_and_up(x, epilogue), _gate_and_up(grad_pre[:used], epilogue)
@@ -79,7 +79,7 @@ def activation_backward(
     else:
         grad_pre[:used] = _gate_backward(weight * g, x, epilogue)
         value = _gate_term(x, epilogue)
-    grad_weights = weight.new_zeros(weights.shape)
-    grad_weights.view(-1)[slots] = (g * value).sum(1)
+    grad_weights = weight.new_zeros(weights.shape) if more is None else more
+    grad_weights.view(-1)[order] += (g * value).sum(1)
     grad[:used] = weight * value
-    return grad_pre, quantize_rows(grad_pre, fp8) if fp8 else grad_pre, grad_weights, grad
+    return grad_pre, quantize_rows(grad_pre, fp8) if fp8 else None, grad_weights.to(weights.dtype)

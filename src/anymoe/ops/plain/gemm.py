@@ -6,23 +6,23 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from anymoe.activation import Epilogue
+from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Codes, Stack, decode
-from anymoe.operands import Rows, Scaled
+from anymoe.operands import Groups, Rows, Scaled, Sorted
 from anymoe.ops.plain.activation import activate
 from anymoe.ops.plain.quantize import quantize_groups
-from anymoe.ops.plain.routing import spread
+from anymoe.ops.plain.routing import copied
 
 
 def gathers(tokens: Tensor, rows: int, cols: int) -> bool:
     return False
 
 
-def few_experts(ids: Tensor, gate_up: Stack, down: Stack) -> None:
+def decoder_for(ids: Tensor, gate_up: Stack, down: Stack) -> None:
     """Few tokens take the same steps as many."""
 
 
-def rehearsal(x: Tensor, rows: int, cols: int) -> None:
+def compile_ahead(step: object) -> None:
     """There is nothing to compile."""
 
 
@@ -40,12 +40,12 @@ def _scaled_rows(a: Scaled, b: Scaled, offsets: Tensor, bias: Tensor | None) -> 
     return c.to(a.dtype)
 
 
-def ragged_rows(a: Tensor | Scaled, b: Stack | Scaled, offsets: Tensor, bias: Tensor | None = None) -> Tensor:
+def _product(a: Tensor | Scaled, b: Stack | Scaled, offsets: Tensor, bias: Tensor | None) -> Tensor:
     if isinstance(a, Scaled) or isinstance(b, Scaled):
         return _scaled_rows(cast(Scaled, a), cast(Scaled, b), offsets, bias)
     c = a.new_zeros(len(a), b.shape[2])
     for group, rows in _groups(offsets):
-        weights = decode(b.experts(group, group + 1), a.dtype)[0] if isinstance(b, Codes) else b[group]
+        weights = decode(b.experts(group, 1), a.dtype)[0] if isinstance(b, Codes) else b[group]
         if bias is None:
             torch.mm(a[rows], weights, out=c[rows])
         else:
@@ -53,38 +53,50 @@ def ragged_rows(a: Tensor | Scaled, b: Stack | Scaled, offsets: Tensor, bias: Te
     return c
 
 
-def ragged_rows_activated(
+def ragged_rows(
     a: Tensor | Scaled,
     b: Stack | Scaled,
-    offsets: Tensor,
-    bias: Tensor | None,
-    epilogue: Epilogue,
-    pre: Tensor | None = None,
+    groups: Groups,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = IDENTITY,
+    c: Tensor | None = None,
+    adds: bool = False,
 ) -> Tensor:
-    c = ragged_rows(a, b, offsets, bias)
-    if pre is not None:
-        pre.copy_(c)
-    return activate(c.float(), epilogue).to(c.dtype)
+    product = _product(a, b, groups.offsets, bias)
+    c = product if c is None else c.add_(product) if adds else c.copy_(product)
+    return c if epilogue == IDENTITY else activate(c.float(), epilogue).to(c.dtype)
 
 
 def packed_linear(x: Tensor, weight: Codes) -> Tensor:
     return torch.mm(x, decode(weight, x.dtype)[0].T, out=x.new_empty(len(x), weight.shape[1]))
 
 
-def ragged_reduction(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
-    c = a.new_zeros(len(offsets) - 1, a.shape[1], b.shape[1])
-    for group, rows in _groups(offsets):
+def ragged_reduction(a: Tensor, b: Tensor, groups: Groups) -> Tensor:
+    c = a.new_zeros(len(groups.offsets) - 1, a.shape[1], b.shape[1])
+    for group, rows in _groups(groups.offsets):
         torch.mm(a[rows].T, b[rows], out=c[group])
     return c
 
 
-def ragged_reduction_fp8(a: Rows, b: Rows, offsets: Tensor, fp8: torch.dtype) -> Tensor:
-    left, right = (
-        quantize_groups(x if isinstance(x, Tensor) else spread(x.tokens, x.inverse, x.shape[0]), offsets, fp8)
-        for x in (a, b)
-    )
-    c = ragged_reduction(left.values.float(), right.values.float(), offsets)
+def ragged_reduction_fp8(a: Rows, b: Rows, groups: Groups, fp8: torch.dtype) -> Tensor:
+    left, right = (quantize_groups(copied(x), groups, fp8) for x in (a, b))
+    c = ragged_reduction(left.values.float(), right.values.float(), groups)
     return (c * left.scales[:, :, None] * right.scales[:, None, :]).to(left.dtype)
+
+
+def group_sums(rows: Rows, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
+    x = copied(rows)
+    terms = (
+        x.float() if weights is None or isinstance(rows, Tensor) else weights.flatten()[rows.order, None] * x.float()
+    )
+    return torch.stack([terms[start:end].sum(0) for start, end in itertools.pairwise(offsets.tolist())]).to(x.dtype)
+
+
+def bias_dots(grad: Tensor, bias: Tensor, slots: Sorted) -> Tensor:
+    dots, top_k = grad.new_zeros(slots.inverse.shape, dtype=torch.float32), slots.inverse.shape[1]
+    for group, rows in _groups(slots.offsets):
+        dots.view(-1)[slots.order[rows]] = (grad[slots.order[rows] // top_k].float() * bias[group].float()).sum(1)
+    return dots
 
 
 def zero_tail(c: Tensor, offsets: Tensor) -> Tensor:

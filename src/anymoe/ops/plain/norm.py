@@ -10,9 +10,9 @@ def _unit(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return x * scale, scale
 
 
-def norm_forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def norm_forward(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor | None]:
     total = x if residual is None else torch.add(x, residual, out=x.new_empty(x.shape))
-    return _unit(total, eps)[0].mul_(weight.float()).to(x.dtype), total
+    return _unit(total, eps)[0].mul_(weight.float()).to(x.dtype), None if residual is None else total
 
 
 def norm_backward(

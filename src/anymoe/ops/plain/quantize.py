@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from anymoe.operands import DIALECTS, SMALLEST_AMAX, Scaled
-from anymoe.ops.plain.routing import spread
+from anymoe.operands import DIALECTS, SMALLEST_AMAX, Groups, Rows, Scaled
+from anymoe.ops.plain.routing import copied
 
 
 def fp8_dtypes() -> list[torch.dtype]:
@@ -21,16 +21,14 @@ def _quantize(x: Tensor, dim: int, fp8: torch.dtype, power_of_two: bool) -> tupl
     return (x.float() * multiplier).to(fp8), multiplier.reciprocal().squeeze(dim)
 
 
-def quantize_rows(
-    x: Tensor, fp8: torch.dtype, power_of_two: bool = False, inverse: Tensor | None = None, count: int | None = None
-) -> Scaled:
-    rows = x.contiguous() if inverse is None else spread(x, inverse, count)
-    return Scaled(*_quantize(rows, 1, fp8, power_of_two), x.dtype)
+def quantize_rows(source: Rows, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:
+    rows = copied(source).contiguous()
+    return Scaled(*_quantize(rows, 1, fp8, power_of_two), rows.dtype)
 
 
-def quantize_groups(x: Tensor, offsets: Tensor, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:
+def quantize_groups(x: Tensor, groups: Groups, fp8: torch.dtype, power_of_two: bool = False) -> Scaled:
     q = x.new_zeros(x.T.shape, dtype=fp8).T
-    scales = x.new_empty(len(offsets) - 1, x.shape[1], dtype=torch.float32)
-    for group, (start, end) in enumerate(itertools.pairwise(offsets.tolist())):
+    scales = x.new_empty(len(groups.offsets) - 1, x.shape[1], dtype=torch.float32)
+    for group, (start, end) in enumerate(itertools.pairwise(groups.offsets.tolist())):
         q[start:end], scales[group] = _quantize(x[start:end], 0, fp8, power_of_two)
     return Scaled(q, scales, x.dtype)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from anymoe.operands import Gathered, Groups, Rows, Sorted, empty_sorted
+
 
 def _ranked(key: Tensor, free: Tensor | None = None) -> Tensor:
     """Indices by falling key, the free ones first. NaN ranks with -inf, and ties go to the lower index."""
@@ -39,12 +41,36 @@ def route(
     return ids, weights * scale
 
 
-def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    flat = ids.flatten().long()
+def route_backward(grad: Tensor, logits: Tensor, ids: Tensor, sigmoid: bool, renormalize: bool, scale: float) -> Tensor:
+    scores = logits.float().sigmoid() if sigmoid else logits.float().softmax(1)
+    chosen, grad = scores.gather(1, ids), grad * scale
+    if renormalize:
+        total = chosen.sum(1, keepdim=True) + 1e-20
+        grad = (grad - (grad * chosen).sum(1, keepdim=True) / total) / total
+    grad = torch.zeros_like(scores).scatter(1, ids, grad * chosen)  # the ids are distinct, so nothing adds up
+    grad = grad * (1 - scores) if sigmoid else grad - scores * grad.sum(1, keepdim=True)
+    return logits.new_empty(logits.shape).copy_(grad)
+
+
+def sort(ids: Tensor, experts: int, rows: int | None = None) -> Sorted:
+    """The products here need no tiles, so those are zeros."""
+    flat, result = ids.flatten().long(), empty_sorted(ids, experts, rows)
     valid = (flat >= 0) & (flat < experts)
     keys, order = flat.where(valid, experts).sort(stable=True)
-    inverse = order.argsort().where(valid, -1).view(ids.shape)
-    return order.int(), inverse.int(), torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device)).int()
+    result.order.copy_(order[:rows])
+    result.inverse.copy_(order.argsort().where(valid, -1).view(ids.shape))
+    result.offsets.copy_(torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device)))
+    result.tiles.zero_()
+    return result
+
+
+def groups_from_ends(ends: Tensor, rows: int) -> Groups:
+    offsets = torch.nn.functional.pad(ends.long().clamp(0, rows).cummax(0).values, (1, 0))
+    if not torch.equal(offsets[1:], ends.long()):
+        group = int((offsets[1:] != ends.long()).nonzero()[0])
+        needs = f"a cumulative end from {int(offsets[group])} to {rows}"
+        raise ValueError(f"offs[{group}] is {ends[group].item()}, but must be {needs}")
+    return Groups(offsets.int())
 
 
 def spread(x: Tensor, inverse: Tensor, count: int | None = None) -> Tensor:
@@ -52,6 +78,10 @@ def spread(x: Tensor, inverse: Tensor, count: int | None = None) -> Tensor:
     for row in inverse.T:
         rows[row[row >= 0]] = x[row >= 0]
     return rows
+
+
+def copied(rows: Rows) -> Tensor:
+    return spread(rows.tokens, rows.inverse, rows.shape[0]) if isinstance(rows, Gathered) else rows
 
 
 def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None = None) -> Tensor:

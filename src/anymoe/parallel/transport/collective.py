@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.parallel.transport.headers import Settings, make_header, row_bytes, silence, verdict
+from anymoe.parallel.transport.headers import Settings, judge, make_header, row_bytes, silence
 
 _GRACE = 2.0  # seconds that ranks get to answer a roll call, at the least
 
@@ -32,8 +32,7 @@ class Collective:
         if not header.complaint:
             mine[fields:] = splits
         table = self.tell(mine)
-        if fault := verdict(self.settings, table):
-            raise ValueError(fault)
+        judge(self.settings, table)
         sent, received = table[self.rank][fields:], [row[fields + self.rank] for row in table]
         out_splits = torch.tensor(received, device=self.device)
         return [*self._carry(tensors, sent, received, rows), out_splits]

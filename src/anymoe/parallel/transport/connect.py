@@ -69,7 +69,7 @@ def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) 
     together(lambda: _rehearse(peer))
     together(lambda: probe(peer))
     peer.settings = settings
-    peer.link = dataclasses.replace(peer.link, max_rows=settings.max_rows or 0, timeout_ns=int(settings.timeout * 1e9))
+    peer.buffers = peer.buffers._replace(max_rows=settings.max_rows or 0, timeout_ns=int(settings.timeout * 1e9))
     return peer
 
 
@@ -129,15 +129,15 @@ def _tagged(peer: "Peer", sources: Tensor, targets: Tensor) -> Tensor:
 
 def _rehearse(peer: "Peer") -> None:
     """Compiles and loads the trial's kernels, so that its time-out can be short. After a fault they wait for nobody."""
-    peer.link.state[1] = 1
+    peer.buffers.state[1] = 1
     _round_trip(peer)
-    peer.link.state[1] = 0
+    peer.buffers.state[1] = 0
     peer.check()
 
 
 def _round_trip(peer: "Peer") -> bool:
-    everyone = torch.arange(peer.link.world, device=peer.device)
-    me = torch.full_like(everyone, peer.link.rank)
+    everyone = torch.arange(peer.buffers.world, device=peer.device)
+    me = torch.full_like(everyone, peer.buffers.rank)
     x, expected = _tagged(peer, me, everyone), _tagged(peer, everyone, me)
     out, splits = peer.move([x], torch.full_like(everyone, _TRIAL_ROWS), len(x), False, False)
     back, _ = peer.move([out], splits, len(x), True, False)

@@ -1,5 +1,6 @@
 """What ranks tell each other before any row moves. All see the same headers, so all reach the same verdict."""
 
+import functools
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from anymoe.operands import Count
 from anymoe.ops.arguments import INTEGERS
 
 UNLIMITED, DEFAULT_TIMEOUT = 2**48, 300.0
@@ -34,6 +36,7 @@ class Settings:
     dtype: torch.dtype
     extra_bytes: int
     timeout: float
+    overflow: str = "rank {rank} would receive {rows} rows, but {limit} is {most}"  # in the caller's words
 
     @property
     def row_bytes(self) -> int:
@@ -43,12 +46,18 @@ class Settings:
 class Header(NamedTuple):
     """One rank's side of a call. Its splits follow these fields."""
 
-    rows: int  # in the input
-    sendable: int  # the most rows that may leave
-    receivable: int  # and arrive
-    form: int  # a digest of the direction and of each tensor's dtype and row shape
+    rows: Count  # in the input
+    sendable: Count  # the most rows that may leave
+    receivable: Count  # and arrive
+    form: Count  # a digest of the direction and of each tensor's dtype and row shape
     complaint: int  # about the arguments: 0, or a place in _COMPLAINTS counted from 1
     value: int  # what it is about
+
+
+@functools.lru_cache(1024)
+def digest(*parts: object) -> int:
+    """The same on every rank, which `hash` is not."""
+    return zlib.crc32(repr(parts).encode()) >> 1
 
 
 def row_bytes(tensor: Tensor) -> int:
@@ -97,39 +106,38 @@ def make_header(
     found = None if raw else _complain_of_x(settings, tensors[0])
     if found := found or _complain(settings, device, world, tensors, splits):
         return Header(0, 0, 0, 0, 1 + list(_COMPLAINTS).index(found[0]), found[1])
-    form = zlib.crc32(repr([reverse, raw, *((t.dtype, t.shape[1:]) for t in tensors)]).encode()) >> 1
+    form = digest(reverse, raw, *[(t.dtype, t.shape[1:]) for t in tensors])
     given, capacity = len(tensors[0]), UNLIMITED if settings.max_rows is None else settings.max_rows
     room = UNLIMITED if rows is None else rows
     sendable, receivable = (min(given, capacity), room) if reverse else (given, min(room, capacity))
     return Header(given, sendable, receivable, form, 0, 0)
 
 
-def verdict(settings: Settings, table: list[list[int]]) -> str | None:
-    """What is wrong with a call, from each rank's header and splits. The handshake kernel tests the same."""
+def judge(settings: Settings, table: list[list[int]]) -> None:
+    """Raises what is wrong with a call, from each rank's header and splits. The handshake kernel tests the same."""
     fields = len(Header._fields)
     headers, splits = [Header(*row[:fields]) for row in table], [row[fields:] for row in table]
     for rank, header in enumerate(headers):
         if header.complaint:
             template, dtype = list(_COMPLAINTS.values())[header.complaint - 1], _DTYPES[header.value % len(_DTYPES)]
             text = template.format(value=header.value, dtype=dtype, settings=settings, world=len(table))
-            return f"on rank {rank}, {text}"
+            raise ValueError(f"on rank {rank}, {text}")
     for rank, (header, sent) in enumerate(zip(headers, splits, strict=True)):
         if header.form != headers[0].form:
-            return (
+            raise ValueError(
                 f"ranks 0 and {rank} are in different exchanges: all must make the same calls in the same order, "
                 "forward and backward, with extras of the same dtypes and widths"
             )
         if min(sent) < 0:
-            return f"on rank {rank}, splits is {sent}, but must not be negative"
+            raise ValueError(f"on rank {rank}, splits is {sent}, but must not be negative")
         if sum(sent) > header.rows:
-            return f"on rank {rank}, splits adds up to {sum(sent)} rows, but x has only {header.rows}"
+            raise ValueError(f"on rank {rank}, splits adds up to {sum(sent)} rows, but x has only {header.rows}")
         if sum(sent) > header.sendable:
-            return f"rank {rank} would send back {sum(sent)} rows, but max_rows is {settings.max_rows}"
+            raise ValueError(f"rank {rank} would send back {sum(sent)} rows, but max_rows is {settings.max_rows}")
     for rank, (header, received) in enumerate(zip(headers, map(sum, zip(*splits, strict=True)), strict=True)):
         if received > header.receivable:
             limit = "max_rows" if header.receivable == settings.max_rows else "rows"
-            return f"rank {rank} would receive {received} rows, but {limit} is {header.receivable}"
-    return None
+            raise ValueError(settings.overflow.format(rank=rank, rows=received, limit=limit, most=header.receivable))
 
 
 def silence(ranks: Sequence[int], settings: Settings) -> TimeoutError:

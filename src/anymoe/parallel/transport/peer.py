@@ -5,10 +5,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anymoe.kernels.exchange.all_to_all import exchange
-from anymoe.kernels.exchange.buffers import REFUSED, headers_in, make_link
+from anymoe.kernels.exchange.all_to_all import all_to_all
+from anymoe.kernels.exchange.buffers import REFUSED, Buffers, headers_in, make_buffers
 from anymoe.kernels.exchange.handshake import handshake
-from anymoe.parallel.transport.headers import Settings, make_header, silence, verdict
+from anymoe.operands import Batch, Count
+from anymoe.ops.backend import Backend, Step
+from anymoe.parallel.transport.headers import Header, Settings, judge, make_header, silence
+
+
+@Step
+def exchange(
+    run: Backend,
+    buffers: Buffers,
+    splits: Tensor,
+    header: Header,
+    rows: Count,
+    reverse: bool,
+    zero: bool,
+    direct: bool,
+    *tensors: Batch,
+) -> tuple[Tensor, ...]:
+    return tuple(all_to_all(buffers, tensors, splits, header, rows, reverse=reverse, zero=zero, direct=direct))
 
 
 class Peer:
@@ -21,7 +38,7 @@ class Peer:
         self.settings, self.buffer, self.mappings, self.device = settings, buffer, mappings, buffer.device
         self.fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=buffer.is_cuda)  # the kernels write it
         table = torch.tensor([*addresses, self.fault.data_ptr()], device=self.device)
-        self.link = make_link(table, rank, settings.max_rows, settings.timeout)
+        self.buffers = make_buffers(table, rank, settings.max_rows, settings.timeout)
 
     def move(
         self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, zero: bool = True
@@ -29,17 +46,17 @@ class Peer:
         assert rows is not None
         if self.fault.item():
             self.check()
-        header = make_header(self.settings, self.device, self.link.world, tensors, splits, rows, reverse, raw)
-        with torch.accelerator.device_index(self.device.index):
-            if header.complaint:
-                handshake(self.link, self.link.table.new_zeros(self.link.world), header)
-                self.check()
-            return exchange(self.link, tensors, splits, header, rows, reverse=reverse, zero=zero and (reverse or raw))
+        header = make_header(self.settings, self.device, self.buffers.world, tensors, splits, rows, reverse, raw)
+        if header.complaint:
+            with torch.accelerator.device_index(self.device.index):
+                handshake(self.buffers, self.buffers.table.new_zeros(self.buffers.world), header)
+            self.check()
+        return list(exchange(*self.buffers, splits, *header, rows, reverse, zero and (reverse or raw), True, *tensors))
 
     def check(self) -> None:
         if self.buffer.is_cuda:
             torch.cuda.synchronize(self.device)  # a graph may have been replayed on any stream
         if (fault := int(self.fault)) == REFUSED:
-            raise ValueError(verdict(self.settings, headers_in(self.buffer, self.link.world)))
+            judge(self.settings, headers_in(self.buffer, self.buffers.world))
         if fault:
             raise silence([fault - 1], self.settings)

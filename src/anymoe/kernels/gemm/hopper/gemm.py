@@ -12,7 +12,6 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.kernels.addressing import at, strided
 from anymoe.kernels.device import current_target
-from anymoe.kernels.gemm.hopper import REHEARSING
 from anymoe.kernels.gemm.hopper.loading import load
 from anymoe.kernels.gemm.hopper.ring import (
     FAR,
@@ -26,6 +25,7 @@ from anymoe.kernels.gemm.hopper.ring import (
     read_group,
 )
 from anymoe.kernels.gemm.hopper.storing import store_quarter, to_words
+from anymoe.kernels.launch import launch
 from anymoe.operands import Gathered, Operand, Rows
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
@@ -149,7 +149,7 @@ def _form(a: Operand, b: Operand, reduces: bool, k_contiguous: bool) -> tuple[Fo
 
 
 def _launch(form: Form, epilogue: Epilogue, *arguments: Any) -> None:
-    hopper_gemm_kernel.run(*arguments, form, epilogue, grid=(form.programs,), warmup=REHEARSING.get(), maxnreg=168)
+    launch(hopper_gemm_kernel, (form.programs,), *arguments, form, epilogue, maxnreg=168)
 
 
 def rows_on_hopper(

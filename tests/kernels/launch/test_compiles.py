@@ -1,36 +1,17 @@
 """Where kernels launch, and how often they compile."""
 
-import contextlib
-import types
-
 import pytest
 import torch
 
-from anymoe.ops.backend import backend
+from anymoe.ops.backend import backend_for
 from calls import experts_call
 
 triton = pytest.importorskip("triton")
 
 
-def test_the_tensors_device_is_current_during_a_launch(monkeypatch):
-    current = [0]
-
-    @contextlib.contextmanager
-    def device_index(index):
-        current.append(index)
-        yield
-        current.pop()
-
-    monkeypatch.setattr(torch.accelerator, "device_index", device_index)
-    with backend(types.SimpleNamespace(is_cpu=False, device=torch.device("cuda", 1))):
-        assert current == [0, 1]
-    assert current == [0]
-
-
 @pytest.mark.kernels
 def test_the_kernels_run_and_not_the_pytorch_path(device):
-    with backend(torch.empty(1, device=device)) as run:
-        assert run.__name__ == "anymoe.kernels"
+    assert backend_for(device).__name__ == "anymoe.kernels"
 
 
 @pytest.mark.gpu

@@ -1,0 +1,60 @@
+"""The grouped products in a step's precision. `fp8` is the device's FP8 type, or None to take operands as they are."""
+
+import torch
+from torch import Tensor
+
+from anymoe.activation import IDENTITY, Epilogue
+from anymoe.formats.codes import Stack
+from anymoe.operands import Groups, Operand, Rows, Scaled
+from anymoe.ops.backend import Backend
+
+Fp8 = torch.dtype | None
+
+
+def dialect(run: Backend, fp8: bool) -> Fp8:
+    """A GPU without FP8 refuses it here, so a step asks before it launches anything."""
+    return run.fp8_dtypes()[0] if fp8 else None
+
+
+def product(
+    run: Backend,
+    a: Operand,
+    b: Stack,
+    groups: Groups,
+    fp8: Fp8,
+    bias: Tensor | None = None,
+    epilogue: Epilogue = IDENTITY,
+    c: Tensor | None = None,
+) -> Tensor:
+    """`ragged_rows` of a [M,K], which may be quantized already, and b [G,K,N]."""
+    if not (fp8 and isinstance(b, Tensor)):
+        return run.ragged_rows(a, b, groups, bias, epilogue, c)
+    a = a if isinstance(a, Scaled) else run.quantize_rows(a, fp8)
+    return run.ragged_rows(a, _quantized(run, b, fp8), groups, bias, epilogue, c)
+
+
+def _quantized(run: Backend, b: Tensor, fp8: torch.dtype) -> Scaled:
+    """Contiguous along K, with scales [G,N]."""
+    G, K, N = b.shape
+    if _is_transposed(b):
+        q, scales, _ = run.quantize_rows(b.mT.flatten(0, 1), fp8)
+        return Scaled(q.unflatten(0, (G, N)).mT, scales.unflatten(0, (G, N)), b.dtype)
+    offsets = torch.arange(G + 1, out=b.new_empty(G + 1, dtype=torch.int32)).mul_(K)
+    q, scales, _ = run.quantize_groups(b.flatten(0, 1), Groups(offsets), fp8)
+    return Scaled(q.unflatten(0, (G, K)), scales, b.dtype)
+
+
+def weight_gradient(run: Backend, left: Rows, right: Rows, groups: Groups, weight: Tensor, fp8: Fp8 = None) -> Tensor:
+    """Each group's `left.T @ right`, in the memory order of its `weight`, which spares autograd a copy."""
+    a, b = (right, left) if _is_transposed(weight) else (left, right)
+    c = run.ragged_reduction_fp8(a, b, groups, fp8) if fp8 else run.ragged_reduction(a, b, groups)
+    return c.mT if _is_transposed(weight) else c
+
+
+def empty_weight_gradient(b: Tensor) -> Tensor:
+    """The fake form of `weight_gradient`."""
+    return b.new_empty(b.mT.shape).mT if _is_transposed(b) else b.new_empty(b.shape)
+
+
+def _is_transposed(b: Tensor) -> bool:
+    return b.stride(1) < b.stride(2)
