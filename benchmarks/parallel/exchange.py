@@ -27,7 +27,7 @@ def measure(rows: int, device: torch.device) -> dict[str, float]:
 
     def whole(direct: bool) -> torch.Tensor:
         header = rows, rows, rows, 0, 0, 0
-        return all_to_all(buffers, [x], splits, header, rows, reverse=False, zero=False, direct=direct)[0]
+        return all_to_all(buffers, [x], splits, None, header, rows, reverse=False, zero=False, direct=direct)[0]
 
     def leg(receive: bool) -> None:
         copy_rows(buffers, [x], [out], torch.empty_like(splits), receive=receive, reverse=False, zero=False, own=-1)

@@ -19,8 +19,8 @@ from anymoe.ops.backend import Backend
 from anymoe.ops.custom import custom_op
 from anymoe.ops.experts.api import experts as run_experts
 from anymoe.ops.norm import rms_norm as run_norm
-from anymoe.parallel.dispatch import collect, dispatch
-from anymoe.parallel.link import Link, check_capacity
+from anymoe.parallel.dispatch import combine, dispatch
+from anymoe.parallel.link import Layer, Link, check_capacity, link_for_tokens
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
 
 if torchtitan.__version__ != "0.4.0":  # its hooks change from one release to the next
@@ -81,22 +81,23 @@ class _Dispatcher(BaseEPTokenDispatcher):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.options = config.transport, config.capacity, config.timeout
-        self.link: Link | None = None
+        self.layer: Layer | None = None
 
-    def connect(self, x: Tensor) -> Link | None:
+    def connect(self, x: Tensor) -> Layer | None:
         """None without expert parallelism. Layers share a link, which waits for the first tokens to be sized."""
-        if self.link is None and self.ep_mesh is not None:
+        if self.layer is None and self.ep_mesh is not None:
             key = (self.ep_mesh.get_group(), x.device, x.shape[1], x.dtype, *self.options)
-            self.link = _links[key] = _links.get(key) or Link(*key)
-        return self.link
+            link = _links[key] = _links.get(key) or link_for_tokens(*key)
+            self.layer = link.add_layer(f"MoE layer {len(link.layers)}")
+        return self.layer
 
     def dispatch(self, x: Tensor, scores: Tensor, ids: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Any]:
-        if (link := self.connect(x)) is None:
+        if (layer := self.connect(x)) is None:
             return LocalTokenDispatcher.dispatch(self, x, scores, ids, counts)
 
         def send(x: Tensor, scores: Tensor, ids: Tensor) -> tuple[Tensor, ...]:
-            held = self.num_experts // link.size
-            came = dispatch(link, x, ids, scores, held)
+            held = self.num_experts // layer.link.size
+            came = dispatch(layer, x, ids, scores, held)
             order, inverse, offsets = _sort(came.ids, held, len(came.slots))
             weights = came.weights.where(inverse >= 0, 0).flatten()[order]
             rows = _spread(came.rows, inverse, len(order))
@@ -107,11 +108,11 @@ class _Dispatcher(BaseEPTokenDispatcher):
         return rows, counts, metadata
 
     def combine(self, rows: Tensor, metadata: Any, x: Tensor) -> Tensor:
-        if (link := self.link) is None:
+        if (layer := self.layer) is None:
             return LocalTokenDispatcher.combine(self, rows, metadata, x)
 
         def bring_back(rows: Tensor, weights: Tensor, inverse: Tensor, *route: Any) -> Tensor:
-            return collect(link, _spread((rows * weights[:, None]).to(rows.dtype), inverse, None), *route)
+            return combine(layer, _spread((rows * weights[:, None]).to(rows.dtype), inverse, None), *route)
 
         return _region(self, "combine", bring_back)(rows, *metadata)
 
@@ -141,11 +142,11 @@ class _Experts(RoutedExperts):
     def _run(self, tokens: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
         x = tokens.bfloat16()  # torchtitan's experts work in bf16, whatever they are given
         stacks = self.w13.weight.flatten(1, 2).bfloat16(), self.w2.weight.bfloat16()
-        if (link := self.token_dispatcher.connect(x)) is None:
+        if (layer := self.token_dispatcher.connect(x)) is None:
             return run_experts(x, ids, scores, *stacks, precision=self.precision).to(tokens.dtype)
-        came = dispatch(link, x, ids, scores, len(stacks[1]), stacks[0])
+        came = dispatch(layer, x, ids, scores, len(stacks[1]), stacks[0].requires_grad)
         y = run_experts(came.rows, came.ids, came.weights, *stacks, precision=self.precision, _rows=len(came.slots))
-        return collect(link, y, came.inverse, came.sent, came.received).to(tokens.dtype)
+        return combine(layer, y, came.inverse, came.sent, came.received).to(tokens.dtype)
 
 
 class _RMSNorm(RMSNorm):

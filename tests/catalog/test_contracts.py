@@ -114,7 +114,7 @@ def test_cuda_graph_on_a_side_stream_follows_new_inputs(build):
     results(call)
 
     def tensors(call):
-        values = (*call.args, *call.keywords.values())
+        values = tree_leaves((call.args, call.keywords))
         buffers = [buffer for value in values if isinstance(value, torch.nn.Module) for buffer in value.buffers()]
         return [*filter(torch.is_tensor, values), *buffers]
 

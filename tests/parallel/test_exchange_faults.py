@@ -70,7 +70,9 @@ def overfull(device, transport):
     if transport == "peer":
         from anymoe.kernels.exchange.buffers import offset_of
 
-        rows = exchange._transport.buffer[offset_of(2, 0, 0) :].fill_(0xAB)  # its padding makes room for guard rows
+        rows = exchange._link.transport.buffer[offset_of(2, 0, 0) :].fill_(
+            0xAB
+        )  # its padding makes room for guard rows
         out, out_splits = exchange(x, splits)
         assert out.isnan().all()
         assert not out_splits.any()

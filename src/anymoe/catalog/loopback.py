@@ -31,7 +31,8 @@ def _through_a_buffer(x: Tensor, splits: Tensor, reverse: bool) -> Tensor:
     table = x.new_full((2,), buffer.data_ptr(), dtype=torch.int64)
     table[1:] += len(head) - 8  # nobody looks for a fault, so its word is a spare one
     header = rows, rows, rows, 0, 0, 0
-    return exchange(*make_buffers(table, 0, rows, timeout=1.0), splits, *header, rows, reverse, True, False, x)[0]
+    buffers, tag = make_buffers(table, 0, rows, timeout=1.0), table.new_zeros(1)
+    return exchange(*buffers, splits, tag, *header, rows, reverse, True, False, x)[0]
 
 
 _loopback = CustomOp("loopback", _through_a_buffer)

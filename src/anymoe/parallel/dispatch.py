@@ -13,9 +13,11 @@ from torch import Tensor
 from anymoe.operands import Batch
 from anymoe.ops.arguments import MOST_ROWS
 from anymoe.ops.backend import Backend, Step
-from anymoe.parallel.link import LINKS, Link
+from anymoe.ops.custom import trains
+from anymoe.parallel.link import LINKS, Layer, Link
 from anymoe.parallel.ordering import collective_op, keep_order
 from anymoe.parallel.transport.headers import digest
+from anymoe.parallel.transport.places import Stage
 from anymoe.private.torch import assume
 
 
@@ -32,38 +34,43 @@ class Arrivals(NamedTuple):
 
 
 def dispatch(
-    link: Link, x: Tensor, ids: Tensor, weights: Tensor, experts: int, anchor: Tensor | None = None, divisor: int = 1
+    layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, experts: int, learns: bool = False, divisor: int = 1
 ) -> Arrivals:
-    """Sends x [T,H] to the ranks that ids [T,k] names.
+    """Sends x [T,H] to the ranks that ids [T,k] names. If one rank wants gradients, the frozen ones join its backward.
 
     Args:
         experts: how many each rank holds.
-        anchor: a weight. If it needs a gradient, this rank joins the backward exchange whatever its tokens need.
-        divisor: of the gradients between here and `collect`, which takes it too. Those of x and `weights` are
+        learns: whether this rank's experts need gradients.
+        divisor: of the gradients between here and `combine`, which takes it too. Those of x and `weights` are
             multiplied back, which is cheaper than a pass over the experts' gradients.
     """
-    arrivals = Arrivals(*_dispatch(x, weights, anchor, ids, experts, link.name, divisor))
+    link, wants = layer.link, learns or trains((x, weights))
+    # Uncompiled, a rank that wants nothing may hear in this very call whether others do.
+    anchor = link.anchor if wants or layer.trains or not torch.compiler.is_compiling() else None
+    arrivals = Arrivals(*_dispatch(x, weights, anchor, ids, layer.tag, experts, wants, link.name, divisor))
+    if not (wants or layer.trains):
+        arrivals = arrivals._replace(rows=arrivals.rows.detach(), weights=arrivals.weights.detach())
     if torch.compiler.is_compiling():
         keep_order()
         assume(arrivals.ids.numel() <= MOST_ROWS)  # it cannot know R, and `experts` will ask
     return arrivals
 
 
-def collect(link: Link, results: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, divisor: int = 1) -> Tensor:
+def combine(layer: Layer, results: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, divisor: int = 1) -> Tensor:
     """[R,H] -> [T,H]: each token's sum over the ranks that it visited."""
-    return _collect(results, inverse, sent, received, link.name, divisor)[0]
+    return _combine(results, inverse, sent, received, layer.tag, layer.link.name, divisor)[0]
 
 
 @Step
 def _depart(
-    run: Backend, x: Batch, ids: Batch, weights: Batch, held: int, ranks: int, form: int | None
+    run: Backend, x: Batch, ids: Batch, weights: Batch, held: int, ranks: int, counts_slots: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The tokens and their routing by destination, each visit's row, and the rows for each rank.
 
-    With a `form`, the slots for each rank and that number follow the last.
+    If it `counts_slots`, the slots for each rank follow the last.
     """
-    told = x.new_empty(ranks if form is None else 2 * ranks + 1, dtype=torch.int64)
-    slots = None if form is None else told.fill_(form).narrow(0, ranks, ranks).zero_()
+    told = x.new_zeros(2 * ranks, dtype=torch.int64) if counts_slots else x.new_empty(ranks, dtype=torch.int64)
+    slots = told.narrow(0, ranks, ranks) if counts_slots else None
     visits, routing = run.pack_routing(ids, weights, held, ranks, slots)
     _, inverse, offsets, _ = run.sort(visits, ranks)
     torch.sub(offsets.narrow(0, 1, ranks), offsets.narrow(0, 0, ranks), out=told.narrow(0, 0, ranks))
@@ -81,18 +88,28 @@ def _spread(run: Backend, x: Batch, inverse: Batch, divisor: int) -> Tensor:
 
 
 @Step
-def _combine(run: Backend, rows: Batch, inverse: Batch, factor: int) -> Tensor:
-    return run.combine(
-        rows, inverse, None if factor == 1 else rows.new_empty(inverse.shape, dtype=torch.float32).fill_(factor)
-    )
+def _sum(run: Backend, rows: Batch, inverse: Batch, factor: int) -> Tensor:
+    factors = None if factor == 1 else rows.new_empty(inverse.shape, dtype=torch.float32).fill_(factor)
+    return run.combine(rows, inverse, factors)
+
+
+def _meet(link: Link, tag: Tensor, x: Tensor, top_k: int, wants: bool) -> None:
+    """Under `peer` the devices compare places, so there the hosts meet only in a layer's first call."""
+    layer = link.layers.get(tag.data_ptr())
+    if link.peer and (layer is None or layer.trains is not None):
+        return
+    table = link.meet(tag, Stage.DISPATCH, digest(x.dtype, x.shape[1], top_k), wants)
+    for rank, (form, _) in enumerate(table):
+        if form != table[0][0]:
+            raise ValueError(f"ranks 0 and {rank} give the experts different dtypes, widths or numbers of choices")
+    if layer is not None:
+        layer.trains = any(theirs for _, theirs in table)
 
 
 def _agree(link: Link, counts: Tensor) -> tuple[list[int], list[int], int]:
     """The rows to send and to receive, and the slots that those fill. This is the layer's one wait for the device."""
-    table, n = link.transport.tell(counts), link.size
-    for rank, told in enumerate(table):
-        if told[-1] != table[0][-1]:
-            raise ValueError(f"ranks 0 and {rank} give the experts different dtypes, widths or numbers of choices")
+    table, n = link.hosts.tell(counts), link.size
+    for rank in range(n):
         if link.capacity is not None and (tokens := sum(row[rank] for row in table)) > link.capacity:
             raise link.overflow(rank, tokens)
     return table[link.rank][:n], [row[link.rank] for row in table], sum(row[n + link.rank] for row in table)
@@ -100,14 +117,22 @@ def _agree(link: Link, counts: Tensor) -> tuple[list[int], list[int], int]:
 
 @collective_op("dispatch")
 def _dispatch(
-    x: Tensor, weights: Tensor, anchor: Tensor | None, ids: Tensor, experts: int, name: str, divisor: int
+    x: Tensor,
+    weights: Tensor,
+    anchor: Tensor | None,
+    ids: Tensor,
+    tag: Tensor,
+    experts: int,
+    wants: bool,
+    name: str,
+    divisor: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The fields of `Arrivals`."""
     link, top_k = LINKS[name], ids.shape[1]
-    form = None if link.peer else digest(x.dtype, x.shape[1], top_k)
-    *outgoing, inverse, sent = _depart(x, ids, weights, experts, link.size, form)
+    *outgoing, inverse, sent = _depart(x, ids, weights, experts, link.size, not link.peer)
+    _meet(link, tag, x, top_k, wants)
     if link.peer:
-        rows, routing, received = link.move(outgoing, sent, link.capacity, False)
+        rows, routing, received = link.move(tag, Stage.DISPATCH, outgoing, sent, link.capacity, False)
         (ids, weights), slots = _arrive(routing, received, link.rank * experts), len(rows) * top_k
     else:
         leaving, coming, slots = _agree(link, sent)
@@ -118,8 +143,8 @@ def _dispatch(
 
 
 @_dispatch.register_fake
-def _(x: Tensor, weights: Tensor, anchor: Any, ids: Tensor, experts: int, name: str, _: int) -> tuple[Tensor, ...]:
-    link, (tokens, top_k), unknown = LINKS[name], ids.shape, torch.library.get_ctx().new_dynamic_size
+def _(x: Tensor, weights: Tensor, anchor: Any, ids: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    link, (tokens, top_k), unknown = LINKS[rest[-2]], ids.shape, torch.library.get_ctx().new_dynamic_size
     rows, slots = (link.capacity, link.capacity * top_k) if link.peer and link.capacity else (unknown(), unknown())
     return (
         x.new_empty(rows, x.shape[1]),
@@ -132,22 +157,39 @@ def _(x: Tensor, weights: Tensor, anchor: Any, ids: Tensor, experts: int, name: 
 
 
 def _bring_back(
-    tensors: list[Tensor], inverse: Tensor, sent: Tensor, received: Tensor, name: str, factor: int
+    tensors: list[Tensor],
+    inverse: Tensor,
+    sent: Tensor,
+    received: Tensor,
+    tag: Tensor,
+    name: str,
+    stage: Stage,
+    factor: int,
 ) -> list[Tensor]:
     """[R,...] -> [T,...]: each token's sum over the ranks that it visited, times `factor`."""
     link = LINKS[name]
     if link.peer:
-        *tensors, _ = link.move(tensors, received, inverse.numel(), True)
+        *tensors, _ = link.move(tag, stage, tensors, received, inverse.numel(), True)
     else:
+        link.meet(tag, stage)
         tensors = link.carry(tensors, received.tolist(), sent.tolist(), least=1)  # a skipped visit indexes a row
-    return [_combine(rows, inverse, factor) for rows in tensors]
+    return [_sum(rows, inverse, factor) for rows in tensors]
 
 
 @collective_op("dispatch_backward")
 def _dispatch_backward(
-    grad: Tensor, grad_weights: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int
+    grad: Tensor,
+    grad_weights: Tensor,
+    inverse: Tensor,
+    sent: Tensor,
+    received: Tensor,
+    tag: Tensor,
+    name: str,
+    divisor: int,
 ) -> tuple[Tensor, Tensor]:
-    grad, grad_weights = _bring_back([grad, grad_weights], inverse, sent, received, name, divisor)
+    grad, grad_weights = _bring_back(
+        [grad, grad_weights], inverse, sent, received, tag, name, Stage.DISPATCH_BACKWARD, divisor
+    )
     return grad, grad_weights
 
 
@@ -157,7 +199,7 @@ def _(grad: Tensor, grad_weights: Tensor, inverse: Tensor, *_: Any) -> tuple[Ten
 
 
 def _save_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.link, ctx.divisor = LINKS[inputs[-2]], inputs[-1]
+    ctx.link, ctx.tag, ctx.divisor = LINKS[inputs[-2]], inputs[4], inputs[-1]
     ctx.save_for_backward(*output[-3:])
     ctx.mark_non_differentiable(output[3])
     ctx.set_materialize_grads(False)  # which would fill zeros for all the integers too
@@ -168,53 +210,62 @@ def _differentiate_dispatch(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | N
     route = ctx.saved_tensors
     pairs = zip(grads, ctx.forms, strict=False)
     given = [route[0].new_zeros(shape, dtype=dtype) if grad is None else grad for grad, (shape, dtype) in pairs]
-    return *_dispatch_backward(*given, *route, ctx.link.name, ctx.divisor), *[None] * 5
+    return *_dispatch_backward(*given, *route, ctx.tag, ctx.link.name, ctx.divisor), *[None] * 7
 
 
 _dispatch.register_autograd(_differentiate_dispatch, setup_context=_save_dispatch)
 
 
-@collective_op("collect")
-def _collect(
-    rows: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int
+@collective_op("combine")
+def _combine(
+    rows: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, tag: Tensor, name: str, divisor: int
 ) -> tuple[Tensor, Tensor]:
     """The sums, and an empty receipt that backward asks for.
 
     The receipt makes every rank repeat this exchange in a checkpoint. Otherwise a compiler decides for each rank, and
     one that has no tokens, or that has fallen back to running uncompiled, decides differently.
     """
-    return _bring_back([rows], inverse, sent, received, name, 1)[0], inverse.new_empty(0)
+    return _bring_back([rows], inverse, sent, received, tag, name, Stage.COMBINE, 1)[0], inverse.new_empty(0)
 
 
-@_collect.register_fake
+@_combine.register_fake
 def _(rows: Tensor, inverse: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return rows.new_empty(inverse.shape[0], rows.shape[1]), inverse.new_empty(0)
 
 
-@collective_op("collect_backward")
-def _collect_backward(
-    grad: Tensor, receipt: Tensor, inverse: Tensor, sent: Tensor, received: Tensor, name: str, divisor: int, rows: int
+@collective_op("combine_backward")
+def _combine_backward(
+    grad: Tensor,
+    receipt: Tensor,
+    inverse: Tensor,
+    sent: Tensor,
+    received: Tensor,
+    tag: Tensor,
+    name: str,
+    divisor: int,
+    rows: int,
 ) -> Tensor:
     link = LINKS[name]
     outgoing = [_spread(grad, inverse, divisor)]
     if link.peer:
-        return link.move(outgoing, sent, rows, False)[0]
+        return link.move(tag, Stage.COMBINE_BACKWARD, outgoing, sent, rows, False)[0]
+    link.meet(tag, Stage.COMBINE_BACKWARD)
     return link.carry(outgoing, sent.tolist(), received.tolist())[0]
 
 
-@_collect_backward.register_fake
+@_combine_backward.register_fake
 def _(grad: Tensor, *rest: Any) -> Tensor:
     return grad.new_empty(rest[-1], grad.shape[1])
 
 
-def _save_collect(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    rows, *route, name, ctx.divisor = inputs
+def _save_combine(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    rows, *route, ctx.tag, name, ctx.divisor = inputs
     ctx.link, ctx.rows = LINKS[name], rows.shape[0]
     ctx.save_for_backward(output[1], *route)
 
 
-def _differentiate_collect(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return _collect_backward(grad, *ctx.saved_tensors, ctx.link.name, ctx.divisor, ctx.rows), *[None] * 5
+def _differentiate_combine(ctx: Any, grad: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    return _combine_backward(grad, *ctx.saved_tensors, ctx.tag, ctx.link.name, ctx.divisor, ctx.rows), *[None] * 6
 
 
-_collect.register_autograd(_differentiate_collect, setup_context=_save_collect)
+_combine.register_autograd(_differentiate_combine, setup_context=_save_combine)

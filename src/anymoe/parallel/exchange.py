@@ -1,18 +1,14 @@
 """`AllToAllV`: each rank sends each other rank as many rows as it likes."""
 
-import itertools
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.distributed.device_mesh import DeviceMesh
 
-from anymoe.parallel.operators import TRANSPORTS, operator_for
-from anymoe.parallel.transport.choose import open_transport
+from anymoe.parallel.link import Link
+from anymoe.parallel.operators import operator_for
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT, Settings
-
-_numbers = itertools.count()
 
 
 class AllToAllV:
@@ -50,13 +46,9 @@ class AllToAllV:
             advice = "pass mesh.get_group()" if isinstance(group, DeviceMesh) else advice
             raise ValueError(f"group is {group!r}, but must be a process group that this rank is in: {advice}")
         self._max_rows, device = max_rows, torch.empty(0, device=device).device
-        settings = Settings(max_rows, width, dtype, extra_bytes, timeout)
-        self._transport, self.reason = open_transport(group, settings, device, transport)
-        self.transport = self._transport.name
-        self._name = f"exchange{next(_numbers)}"  # the same from run to run, as the compiler's cache wants it
-        TRANSPORTS[self._name] = self._transport
-        with torch.inference_mode(False):
-            self._anchor = torch.empty(0, device=device, requires_grad=True)
+        self._link = Link(group, device, Settings(max_rows, width, dtype, extra_bytes, timeout), transport)
+        self._layer = self._link.add_layer(f"an AllToAllV of width {width}")
+        self.transport, self.reason = self._link.transport.name, self._link.reason
 
     def __call__(self, x: Tensor, splits: Tensor, *extras: Tensor) -> tuple[Tensor, ...]:
         """Sends the first `splits[0]` rows of x to rank 0, the next `splits[1]` to rank 1, and so on.
@@ -83,7 +75,7 @@ class AllToAllV:
 
     def check(self) -> None:
         """Waits for the exchanges begun so far, replays of a CUDA graph included, and raises their fault if any."""
-        self._transport.check()
+        self._link.check()
 
     def _move(
         self, x: Tensor, splits: Tensor, extras: tuple[Tensor, ...], rows: int | None, reverse: bool
@@ -94,6 +86,6 @@ class AllToAllV:
             if forward_ad.unpack_dual(tensor).tangent is not None:  # a custom operator would drop it without a word
                 raise NotImplementedError(f"{name} has a tangent, but anymoe has no forward-mode derivatives")
         operator = operator_for(self.transport)
-        anchor = None if x.requires_grad else self._anchor
-        out, *others, out_splits = operator([x, *extras], splits, anchor, self._name, rows, reverse, False)
+        anchor = None if x.requires_grad else self._link.anchor
+        out, *others, out_splits = operator([x, *extras], splits, anchor, self._link.name, rows, reverse, False)
         return out, out_splits, *others

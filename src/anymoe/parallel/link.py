@@ -1,5 +1,6 @@
-"""The ranks that share a model's experts, and what its layers send between them."""
+"""The ranks that exchange rows, and the layers that do so through them."""
 
+import dataclasses
 import itertools
 import weakref
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from anymoe.parallel.transport.choose import open_transport
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT, Settings, row_bytes
+from anymoe.parallel.transport.places import Stage
 
 DEFAULT_CAPACITY = 32_768
 _ROUTING_BYTES = 8 * 64  # an id and a weight for each of a token's choices
@@ -28,40 +30,55 @@ def check_capacity(capacity: int | None) -> None:
         raise ValueError(f"capacity is {capacity!r}, but must be a positive integer or None")
 
 
-class Link:
-    """One transport, and so one buffer, for all layers. `width` and `dtype` are of the widest token."""
+@dataclasses.dataclass(eq=False)
+class Layer:
+    """One user of a link."""
 
-    def __init__(
-        self,
-        group: dist.ProcessGroup,
-        device: torch.device,
-        width: int,
-        dtype: torch.dtype,
-        transport: str,
-        capacity: int | None,
-        timeout: float = DEFAULT_TIMEOUT,
-    ) -> None:
-        if capacity is None and transport == "auto":  # fixed buffers could overflow, and nobody has asked for them
-            transport = "collective"
-        if capacity is None and transport == "peer":
-            capacity = DEFAULT_CAPACITY
-        settings = Settings(capacity, width, dtype, _ROUTING_BYTES, timeout, _OVERFLOW)
-        self.transport: Any = open_transport(group, settings, device, transport)[0]
+    link: "Link"
+    number: int
+    tag: Tensor  # the number on the device, as operators take it: an integer would have each layer compiled anew
+    trains: bool | None = None  # whether some rank wanted gradients when the hosts last met at its dispatch
+
+
+class Link:
+    """One transport, and so one buffer, for any number of layers."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, settings: Settings, transport: str) -> None:
+        self.transport: Any
+        self.transport, self.hosts, self.reason = open_transport(group, settings, device, transport)
+        self.device, self.layers = device, weakref.WeakValueDictionary[int, Layer]()  # by the address of the tag
         self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.capacity, self.peer, self.row_bytes = capacity, self.transport.name == "peer", settings.row_bytes
+        self.capacity, self.peer, self.row_bytes = settings.max_rows, self.transport.name == "peer", settings.row_bytes
         # As a number, it would give ranks different compiled graphs, with their sums in different orders.
-        self.is_first = torch.full((), self.rank == 0, device=device)
-        self.name = f"link{next(_numbers)}"
+        with torch.inference_mode(False):
+            self.is_first = torch.full((), self.rank == 0, device=device)
+            self.anchor = torch.empty(0, device=device, requires_grad=True)  # brings a rank into a backward exchange
+        self.name = f"link{next(_numbers)}"  # the same from run to run, as the compiler's cache wants it
         LINKS[self.name] = self
 
-    def move(self, tensors: list[Tensor], splits: Tensor, rows: int | None, reverse: bool) -> list[Tensor]:
+    def add_layer(self, name: str) -> Layer:
+        """Every rank adds the same layers in the same order. The caller keeps the result."""
+        number = self.hosts.places.add(name)
+        with torch.inference_mode(False):
+            layer = Layer(self, number, torch.tensor([number], device=self.device))
+        self.layers[layer.tag.data_ptr()] = layer
+        return layer
+
+    def meet(self, tag: Tensor, stage: Stage, *numbers: int) -> list[list[int]]:
+        """As `Collective.meet`. A compiler's CUDA graph may hand over a copy of the tag, which names no layer."""
+        layer = self.layers.get(tag.data_ptr())
+        return self.hosts.meet(stage + (0 if layer is None else layer.number), *numbers)
+
+    def move(
+        self, tag: Tensor, stage: Stage, tensors: list[Tensor], splits: Tensor, rows: int | None, reverse: bool
+    ) -> list[Tensor]:
         """Over the peer transport: the tensors, unwritten past the rows received, and then the splits of those."""
         if (needed := sum(map(row_bytes, tensors))) > self.row_bytes:
             raise ValueError(
                 f"a token and its routing take {needed} bytes, but the peer buffer holds {self.row_bytes} a row: "
                 "cast the model before shard_experts"
             )
-        return self.transport.move(tensors, splits, rows, reverse, True, zero=False)
+        return self.transport.move(tensors, splits, rows, reverse, True, int(stage), tag, zero=False)
 
     def carry(self, tensors: list[Tensor], sent: list[int], received: list[int], least: int = 0) -> list[Tensor]:
         """Over the collective transport: the rows received, padded to `least`. The GPU may be idle, so it is brief."""
@@ -69,13 +86,30 @@ class Link:
         for tensor in tensors:
             results.append(tensor.new_empty(max(total, least), tensor.shape[1]))
             target = results[-1] if total >= least else results[-1][:total]
-            self.transport.all_to_all(
-                target, (tensor if len(tensor) == rows else tensor[:rows]).contiguous(), received, sent, blocks=False
-            )
+            source = tensor if len(tensor) == rows else tensor[:rows]
+            self.hosts.all_to_all(target, source.contiguous(), received, sent, blocks=False)
         return results
 
     def check(self) -> None:
         self.transport.check()
+        self.hosts.check()
 
     def overflow(self, rank: int, tokens: int) -> ValueError:
         return ValueError(_OVERFLOW.format(rank=rank, rows=tokens, most=self.capacity))
+
+
+def link_for_tokens(
+    group: dist.ProcessGroup,
+    device: torch.device,
+    width: int,
+    dtype: torch.dtype,
+    transport: str,
+    capacity: int | None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Link:
+    """For sharded experts. `width` and `dtype` are of the widest token."""
+    if capacity is None and transport == "auto":  # fixed buffers could overflow, and nobody has asked for them
+        transport = "collective"
+    if capacity is None and transport == "peer":
+        capacity = DEFAULT_CAPACITY
+    return Link(group, device, Settings(capacity, width, dtype, _ROUTING_BYTES, timeout, _OVERFLOW), transport)

@@ -1,16 +1,12 @@
 """An exchange as a custom operator, with its gradient: the same exchange the other way."""
 
-import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anymoe.parallel.transport.choose import Transport
+from anymoe.parallel.link import LINKS
 from anymoe.private.torch import order_as_effect, tracing_a_region
-
-# Operators take no objects, so they are given a name to look up.
-TRANSPORTS: weakref.WeakValueDictionary[str, Transport] = weakref.WeakValueDictionary()
 
 
 def _move(
@@ -23,7 +19,8 @@ def _move(
     raw: bool,
 ) -> list[Tensor]:
     """`anchor` requires a gradient, so that backward comes here even on a rank whose tensors need none."""
-    return TRANSPORTS[name].move(tensors, splits, rows, reverse, raw)
+    (layer,) = LINKS[name].layers.values()
+    return layer.link.transport.move(tensors, splits, rows, reverse, raw, layer.number)
 
 
 def _fake(tensors: list[Tensor], splits: Tensor, anchor: Tensor | None, name: str, rows: Any, *_: bool) -> list[Tensor]:
@@ -33,7 +30,7 @@ def _fake(tensors: list[Tensor], splits: Tensor, anchor: Tensor | None, name: st
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     tensors, _, _, ctx.name, _, ctx.reverse, _ = inputs
-    ctx.transport = TRANSPORTS[ctx.name]  # which must outlive the results, even if its AllToAllV does not
+    ctx.layers = [*LINKS[ctx.name].layers.values()]  # which must outlive the results, even if their AllToAllV does not
     ctx.rows, ctx.floats = tensors[0].shape[0], [t.is_floating_point() or t.is_complex() for t in tensors]
     ctx.save_for_backward(output[-1])
 

@@ -7,45 +7,53 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.parallel.agreement import gather
-from anymoe.parallel.link import LINKS, Link
+from anymoe.parallel.link import LINKS, Layer, Link
 from anymoe.parallel.ordering import collective_op
+from anymoe.parallel.transport.places import Stage
+
+
+def sum_over_ranks(part: Tensor, layer: Layer) -> Tensor:
+    """The sum of every rank's [rows, width], in fp32 and with the same bits on all. Its gradient passes as it is."""
+    return _sum(part, layer.tag, layer.link.name, False)
 
 
 @collective_op("sum_over_ranks")
-def sum_over_ranks(part: Tensor, name: str) -> Tensor:
-    """The sum of every rank's [rows, width], in fp32 and with the same bits on all. Its gradient passes as it is."""
-    link, rows = LINKS[name], len(part)
+def _sum(part: Tensor, tag: Tensor, name: str, backward: bool) -> Tensor:
+    link, rows, stage = LINKS[name], len(part), Stage.SUM_BACKWARD if backward else Stage.SUM
     if link.peer and rows * link.size <= (link.capacity or 0):  # few rows: every rank sends all of them to every rank
         splits = part.new_full((link.size,), rows, dtype=torch.int64)
-        parts, _ = link.move([part.repeat(link.size, 1)], splits, rows * link.size, False)
+        parts, _ = link.move(tag, stage, [part.repeat(link.size, 1)], splits, rows * link.size, False)
         return parts.view(link.size, *part.shape).sum(0, dtype=torch.float32).to(part.dtype)
+    table = link.meet(tag, stage, rows, part.shape[1])
+    for rank in (rank for rank, theirs in enumerate(table) if theirs != table[0]):
+        raise ValueError(
+            f"ranks 0 and {rank} hold different tokens ({table[0][0]} and {table[rank][0]} of them), but with "
+            "replicated=True or split='intermediate' all ranks of the mesh must hold the same"
+        )
     total = part.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(total, group=link.group)
     return total.to(part.dtype)
 
 
-@sum_over_ranks.register_fake
-def _(part: Tensor, name: str) -> Tensor:
-    return part.new_empty(part.shape)
-
-
-sum_over_ranks.register_autograd(lambda ctx, grad: (grad, None), setup_context=lambda ctx, inputs, output: None)
+_sum.register_fake(lambda part, *_: part.new_empty(part.shape))
+_sum.register_autograd(lambda ctx, grad: (grad, None, None, None), setup_context=lambda ctx, inputs, output: None)
 
 
 class _SumGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, name: str) -> Tensor:
-        ctx.link_name = name
+    def forward(ctx: Any, tensor: Tensor, tag: Tensor, name: str) -> Tensor:
+        ctx.tag, ctx.link_name = tag, name
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return sum_over_ranks(grad, ctx.link_name), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _sum(grad, ctx.tag, ctx.link_name, True), None, None
 
 
-def sum_gradient(tensor: Tensor, link: Link) -> Tensor:
+def sum_gradient(tensor: Tensor, layer: Layer) -> Tensor:
     """The tensor, which all ranks hold and of whose gradient each finds only a part."""
-    return _SumGradient.apply(tensor, link.name) if torch.is_grad_enabled() and tensor.requires_grad else tensor
+    trains = torch.is_grad_enabled() and tensor.requires_grad
+    return _SumGradient.apply(tensor, layer.tag, layer.link.name) if trains else tensor
 
 
 def check_same_tokens(x: Tensor, link: Link) -> None:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from anymoe.formats import Packed
 from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, find_stacks, stacks_of
 from anymoe.parallel.agreement import agree
-from anymoe.parallel.link import Link, check_capacity
+from anymoe.parallel.link import check_capacity, link_for_tokens
 from anymoe.parallel.sharded import Sharding
 from anymoe.parallel.shares import Cut, Halves, Read, attributes_of, make_share, plan_cuts
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
@@ -72,7 +72,7 @@ def shard_experts(
     if mesh.size() > 1 or transport != "auto":  # a rank that is alone has nothing to exchange, unless it is told to
         dtypes = [torch.float32 if isinstance(down, Packed) else down.dtype for down in downs.values()]
         width, dtype = max(down.shape[1] for down in downs.values()), max(dtypes, key=lambda dtype: dtype.itemsize)
-        link = Link(group, device, width, dtype, transport, capacity, timeout)
+        link = link_for_tokens(group, device, width, dtype, transport, capacity, timeout)
     shares = {name: _make_shares(*found[name], cuts[name], mesh, _read) for name in found}
 
     for name, (experts, _) in found.items():
@@ -83,7 +83,10 @@ def shard_experts(
             experts.register_state_dict_pre_hook(_refuse_state_dict)
         count, divisor = downs[name].shape[0], mesh.size() if gradients == "mean" else 1
         held = count // mesh.size() if split == "experts" else count
-        setattr(experts, SHARDING, Sharding(link, count, held, split, replicated, divisor, Halves(experts, dims)))
+        layer = link and link.add_layer(name or f"a lone {type(experts).__name__}")
+        setattr(
+            experts, SHARDING, Sharding(link, count, held, split, replicated, divisor, Halves(experts, dims), layer)
+        )
     return module
 
 

@@ -4,11 +4,13 @@ transformers' and accelerate's are in `anymoe.models.private`. The checker, whic
 in a process of its own, keeps those in `check/torch_internals.py` and `check/triton_internals.py`.
 """
 
+import functools
 import importlib
 import pkgutil
 from typing import Any
 
 
+@functools.cache
 def require(path: str) -> Any:
     """The object at "module:attribute", or an error that says which release lacks it."""
     library = importlib.import_module(path.partition(":")[0].partition(".")[0])

@@ -100,6 +100,12 @@ def map_symmetric(buffer: Tensor, group: Any) -> tuple[list[int], object]:
     return list(handle.buffer_ptrs), handle
 
 
+def watchdog_seconds(group: Any, device: torch.device) -> float:
+    """How long an NCCL group now lets a collective take before it ends the process."""
+    backend = require("torch.distributed:ProcessGroup._get_backend")(group, device)
+    return require("torch._C._distributed_c10d:Backend.Options._timeout").__get__(backend.options).total_seconds()
+
+
 def order_as_effect(operator: Any) -> None:
     """Has compilers keep every call of a custom operator, in order. It then cannot be used inside a checkpoint."""
     operator.register_effect(require("torch._library.effects:EffectType.ORDERED"))

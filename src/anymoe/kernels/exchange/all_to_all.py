@@ -14,6 +14,7 @@ def all_to_all(
     buffers: Buffers,
     tensors: Sequence[torch.Tensor],
     splits: torch.Tensor,
+    tag: torch.Tensor | None,
     header: Sequence[int],
     rows: int,
     *,
@@ -26,7 +27,7 @@ def all_to_all(
     results = [tensor.new_empty(rows, *tensor.shape[1:]) for tensor in tensors]
     out_splits, own = buffers.table.new_empty(buffers.world), buffers.rank if direct else -1
     splits = splits.contiguous() if splits.dtype == torch.int64 else out_splits.new_empty(buffers.world).copy_(splits)
-    handshake(buffers, splits, header)
+    handshake(buffers, splits, tag, header)
     if buffers.world > 1 or not direct:
         copy_rows(buffers, tensors, results, out_splits, receive=False, reverse=reverse, zero=zero, own=own)
         barrier(buffers)

@@ -19,7 +19,7 @@ _FIELDS, _REFUSED = tl.constexpr(FIELDS), tl.constexpr(REFUSED)
     do_not_specialize_on_alignment=["splits"],
 )
 def handshake_kernel(
-    table, state, routes, splits, rank, world, timeout: tl.int64,
+    table, state, routes, splits, tag, rank, world, timeout: tl.int64,
     rows: tl.int64, sendable: tl.int64, receivable: tl.int64, form: tl.int64, complaint: tl.int64, value: tl.int64,
     RANKS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
@@ -34,7 +34,8 @@ def handshake_kernel(
         tl.store(header + 2, receivable, live)
         tl.store(header + 3, form, live)
         tl.store(header + 4, complaint, live)
-        tl.store(header + 5, value, live)
+        place = value if tag is None else value + tl.load(tag)
+        tl.store(header + 5, place, live)
         tl.store(header[:, None] + (peer + _FIELDS)[None, :], tl.load(splits + peer, live)[None, :], pairs)
 
         if wait_for_all(table, state, rank, world, timeout, LANES) == 0:
@@ -45,17 +46,20 @@ def handshake_kernel(
             wrong |= (tl.min(counts, 1) < 0) | (tl.max(counts, 1) > limit)  # huge splits could wrap their sum
             wrong |= tl.load(theirs + 3, live, other=form, volatile=True) != form
             wrong |= tl.load(theirs + 4, live, other=0, volatile=True) != 0
+            wrong |= tl.load(theirs + 5, live, other=place, volatile=True) != place
             if tl.max(wrong.to(tl.int32)) != 0:
                 record(table, state, world, _REFUSED)
-            place = routes + (peer[:, None] * world + peer[None, :])
-            tl.store(place, counts, pairs)
-            tl.store(place + world * world, tl.cumsum(counts, 1) - counts, pairs)
-            tl.store(place + 2 * world * world, tl.cumsum(counts, 0) - counts, pairs)
+            route = routes + (peer[:, None] * world + peer[None, :])
+            tl.store(route, counts, pairs)
+            tl.store(route + world * world, tl.cumsum(counts, 1) - counts, pairs)
+            tl.store(route + 2 * world * world, tl.cumsum(counts, 0) - counts, pairs)
             tl.store(state + 2, tl.sum(tl.where(peer == rank, received, 0)))
 
 
-def handshake(buffers: Buffers, splits: torch.Tensor, header: Sequence[int]) -> None:
+def handshake(buffers: Buffers, splits: torch.Tensor, tag: torch.Tensor | None, header: Sequence[int]) -> None:
     """Fills `buffers.routes`, or records a fault. `splits` is int64 [world] and contiguous.
+
+    `tag`, int64 [1], is added to the header's last field, which must then be the same on all ranks.
 
     When it ends, every rank has finished its earlier exchanges, so the buffers are free.
     """
@@ -63,6 +67,6 @@ def handshake(buffers: Buffers, splits: torch.Tensor, header: Sequence[int]) -> 
     warps = min(max(ranks * ranks // 256, 1), 16)
     launch(
         handshake_kernel, (1,),
-        buffers.table, buffers.state, buffers.routes, splits, buffers.rank, buffers.world, buffers.timeout_ns, *header,
-        ranks, lanes(buffers.world, warps), num_warps=warps,
+        buffers.table, buffers.state, buffers.routes, splits, tag, buffers.rank, buffers.world, buffers.timeout_ns,
+        *header, ranks, lanes(buffers.world, warps), num_warps=warps,
     )  # fmt: skip

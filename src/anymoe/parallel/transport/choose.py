@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import uuid
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.parallel.agreement import agree, gather
+from anymoe.parallel.agreement import agree
 from anymoe.parallel.transport.collective import Collective
 from anymoe.parallel.transport.connect import Unavailable, connect
 from anymoe.parallel.transport.headers import Settings
@@ -22,13 +21,12 @@ class Transport(Protocol):
     name: str
 
     def move(
-        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, zero: bool = True
+        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, place: int
     ) -> list[Tensor]:
         """The received tensors, `rows` long, and then their splits.
 
         `max_rows` limits the rows received or, in `reverse`, the rows sent. A result is zero past the received rows
-        if `reverse` or `raw`, unless `zero` says that nobody reads there. With `raw` the first tensor may have any
-        width and dtype too, if the bytes fit.
+        if `reverse` or `raw`. With `raw` the first tensor may have any width and dtype too, if the bytes fit.
         """
 
     def check(self) -> None: ...
@@ -36,21 +34,21 @@ class Transport(Protocol):
 
 def open_transport(
     group: dist.ProcessGroup, settings: Settings, device: torch.device, asked: str
-) -> tuple[Transport, str]:
-    """The transport that all ranks take, and why."""
+) -> tuple[Transport, Collective, str]:
+    """The transport that all ranks take; the collective one, through which hosts meet in any case; and the reason."""
     given = {**dataclasses.asdict(settings), "transport": asked, "device": device.type}
     agree(group, device, given, _problem(given))
-    reason = "it was asked for"
+    collective, reason = Collective(group, settings, device), "it was asked for"
     if asked != "collective":
         try:
-            return connect(group, settings, device), "its kernels passed a trial on every rank"
+            return connect(collective), collective, "its kernels passed a trial on every rank"
         except Unavailable as error:
             if asked == "peer":
                 raise RuntimeError(f"the peer transport cannot work: {error}") from None
             reason = str(error)
             if group.rank() == 0:
                 _log.warning("anymoe: exchanging rows by the collective transport: %s", error)
-    return Collective(group, settings, device, key=gather(group, device, uuid.uuid4().hex)[0]), reason
+    return collective, collective, reason
 
 
 def _problem(given: dict[str, Any]) -> str | None:

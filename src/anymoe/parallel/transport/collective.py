@@ -2,15 +2,21 @@
 
 import datetime
 import time
+import uuid
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anymoe.parallel.agreement import gather
 from anymoe.parallel.transport.headers import Settings, judge, make_header, row_bytes, silence
+from anymoe.parallel.transport.places import forget_places, places_of
+from anymoe.private.torch import watchdog_seconds
 
 _GRACE = 2.0  # seconds that ranks get to answer a roll call, at the least
+_SHARE = 0.8  # of the time after which NCCL's watchdog would end the job, naming nobody
 
 
 class Collective:
@@ -18,29 +24,47 @@ class Collective:
 
     name = "collective"
 
-    def __init__(self, group: dist.ProcessGroup, settings: Settings, device: torch.device, key: str) -> None:
-        self.group, self.settings, self.device, self.key = group, settings, device, key
+    def __init__(self, group: dist.ProcessGroup, settings: Settings, device: torch.device) -> None:
+        self.group, self.settings, self.device = group, settings, device
+        self.key, self.places = gather(group, device, uuid.uuid4().hex)[0], places_of(group, device)
         self.rank, self.world = group.rank(), group.size()
         self.nccl = f"{device.type}:nccl" in dist.get_backend_config(group)
         self.lost: list[int] = []
 
+    def timeout(self) -> float:
+        """Asked anew each time, since trainers shorten their groups' after the first step."""
+        wanted = self.settings.timeout
+        return min(wanted, _SHARE * watchdog_seconds(self.group, self.device)) if self.nccl else wanted
+
+    def meet(self, place: int, first: int = 0, second: int = 0) -> list[list[int]]:
+        """Each rank's two numbers, once all have come to the same place. No rows may move before that."""
+        if (line := self.places.line) is not None:
+            table = self.tell(torch.tensor([place, first, second], device="cpu"), line)
+        elif self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            table = [[place, first, second]]
+        else:
+            table = self.tell(torch.tensor([place, first, second], device=self.device))
+        self.places.compare([row[0] for row in table])
+        return [row[1:] for row in table]
+
     def move(
-        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, zero: bool = True
+        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, place: int
     ) -> list[Tensor]:
+        self.meet(place)
         header = make_header(self.settings, self.device, self.world, tensors, splits, rows, reverse, raw)
         mine, fields = torch.tensor([*header] + [0] * self.world, device=self.device), len(header)
         if not header.complaint:
             mine[fields:] = splits
         table = self.tell(mine)
-        judge(self.settings, table)
+        judge(self.settings, self.places, table)
         sent, received = table[self.rank][fields:], [row[fields + self.rank] for row in table]
         out_splits = torch.tensor(received, device=self.device)
         return [*self._carry(tensors, sent, received, rows), out_splits]
 
-    def tell(self, values: Tensor) -> list[list[int]]:
+    def tell(self, values: Tensor, line: Any = None) -> list[list[int]]:
         """Every rank's vector of integers, on the host."""
         gathered = values.new_empty(self.world, len(values))
-        self.all_to_all(gathered, values.repeat(self.world, 1), [], [], blocks=True)
+        self.all_to_all(gathered, values.expand_as(gathered).contiguous(), [], [], blocks=True, line=line)
         return gathered.tolist()
 
     def _carry(self, tensors: Sequence[Tensor], sent: list[int], received: list[int], rows: int | None) -> list[Tensor]:
@@ -57,26 +81,29 @@ class Collective:
     def check(self) -> None:
         """Other faults are raised by the call that has them."""
         if self.lost:
-            raise silence(self.lost, self.settings)
+            raise silence(self.lost, self.timeout())
 
-    def all_to_all(self, target: Tensor, source: Tensor, received: list[int], sent: list[int], blocks: bool) -> None:
+    def all_to_all(
+        self, target: Tensor, source: Tensor, received: list[int], sent: list[int], blocks: bool, line: Any = None
+    ) -> None:
         """With a time-out that names the rank. Under NCCL that needs the host to wait, which it does if `blocks`."""
         self.check()
-        deadline = time.monotonic() + self.settings.timeout
-        options = dist.AllToAllOptions()
-        if not self.nccl:
-            options.timeout = datetime.timedelta(seconds=self.settings.timeout)
-        work = self.group.alltoall_base(target, source, received, sent, options)
+        nccl, seconds, options = self.nccl and line is None, self.timeout(), dist.AllToAllOptions()
+        deadline = time.monotonic() + seconds
+        if not nccl:
+            options.timeout = datetime.timedelta(seconds=seconds)
+        work = (self.group if line is None else line).alltoall_base(target, source, received, sent, options)
         try:
             # NCCL's own timed wait sleeps for a millisecond at a time, and ends the process when the time is up.
-            while self.nccl and blocks and not work.is_completed():
+            while nccl and blocks and not work.is_completed():
                 if time.monotonic() > deadline:
-                    raise TimeoutError(f"the exchange took more than {self.settings.timeout:g} s on every rank")
+                    raise TimeoutError(f"the exchange took more than {seconds:g} s on every rank")
             work.wait()
         except (RuntimeError, TimeoutError) as error:
+            forget_places(self.group)
             self.lost = self._roll_call(deadline)
             if self.lost:
-                raise silence(self.lost, self.settings) from error
+                raise silence(self.lost, seconds) from error
             raise
 
     def _roll_call(self, deadline: float) -> list[int]:

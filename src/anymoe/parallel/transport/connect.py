@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.parallel.agreement import gather
+from anymoe.parallel.transport.collective import Collective
 from anymoe.parallel.transport.headers import Settings
 from anymoe.private.torch import map_symmetric, symmetric_buffer
 
@@ -29,8 +30,9 @@ class Unavailable(Exception):
     """Why the peer transport cannot work. All ranks raise it together."""
 
 
-def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) -> "Peer":
+def connect(collective: Collective) -> "Peer":
     """The transport, once its kernels have moved rows between all ranks."""
+    group, settings, device = collective.group, collective.settings, collective.device
 
     def together(step: Callable[[], _T]) -> _T:
         failure = None
@@ -47,7 +49,7 @@ def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) 
             raise Unavailable(text if failures.count(failures[0]) == len(failures) else f"on rank {rank}, {text}")
         return result
 
-    world, rank = group.size(), group.rank()
+    world = group.size()
     uuid = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
     places = gather(group, device, (socket.gethostname(), uuid))
     together(lambda: _require(settings, device, places))
@@ -65,11 +67,11 @@ def connect(group: dist.ProcessGroup, settings: Settings, device: torch.device) 
         store: Any = group.get_group_store()  # where the others would wait for minutes if one rank failed to map
         undo.callback(store.set_timeout, store.timeout)
         store.set_timeout(datetime.timedelta(seconds=_MAPPING_SECONDS))
-        peer = together(lambda: Peer(trial, rank, buffer, *_map(buffer, group, paths)))
+        peer = together(lambda: Peer(collective, trial, buffer, *_map(buffer, group, paths)))
     together(lambda: _rehearse(peer))
     together(lambda: probe(peer))
     peer.settings = settings
-    peer.buffers = peer.buffers._replace(max_rows=settings.max_rows or 0, timeout_ns=int(settings.timeout * 1e9))
+    peer.buffers = peer.buffers._replace(max_rows=settings.max_rows or 0)
     return peer
 
 
@@ -139,8 +141,8 @@ def _round_trip(peer: "Peer") -> bool:
     everyone = torch.arange(peer.buffers.world, device=peer.device)
     me = torch.full_like(everyone, peer.buffers.rank)
     x, expected = _tagged(peer, me, everyone), _tagged(peer, everyone, me)
-    out, splits = peer.move([x], torch.full_like(everyone, _TRIAL_ROWS), len(x), False, False)
-    back, _ = peer.move([out], splits, len(x), True, False)
+    out, splits = peer.move([x], torch.full_like(everyone, _TRIAL_ROWS), len(x), False, False, 0)
+    back, _ = peer.move([out], splits, len(x), True, False, 0)
     peer.check()
     return all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in ((out, expected), (back, x)))
 

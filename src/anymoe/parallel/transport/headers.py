@@ -11,6 +11,7 @@ from torch import Tensor
 
 from anymoe.operands import Count
 from anymoe.ops.arguments import INTEGERS
+from anymoe.parallel.transport.places import Places
 
 UNLIMITED, DEFAULT_TIMEOUT = 2**48, 300.0
 _DTYPES = sorted({dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}, key=str)
@@ -51,7 +52,7 @@ class Header(NamedTuple):
     receivable: Count  # and arrive
     form: Count  # a digest of the direction and of each tensor's dtype and row shape
     complaint: int  # about the arguments: 0, or a place in _COMPLAINTS counted from 1
-    value: int  # what it is about
+    value: int  # what it is about; without a complaint, the exchange's place
 
 
 @functools.lru_cache(1024)
@@ -101,6 +102,7 @@ def make_header(
     rows: int | None,
     reverse: bool,
     raw: bool,
+    place: int = 0,
 ) -> Header:
     """Bad arguments go into the header too: a rank that raised by itself would leave the others waiting."""
     found = None if raw else _complain_of_x(settings, tensors[0])
@@ -110,10 +112,10 @@ def make_header(
     given, capacity = len(tensors[0]), UNLIMITED if settings.max_rows is None else settings.max_rows
     room = UNLIMITED if rows is None else rows
     sendable, receivable = (min(given, capacity), room) if reverse else (given, min(room, capacity))
-    return Header(given, sendable, receivable, form, 0, 0)
+    return Header(given, sendable, receivable, form, 0, place)
 
 
-def judge(settings: Settings, table: list[list[int]]) -> None:
+def judge(settings: Settings, places: Places, table: list[list[int]]) -> None:
     """Raises what is wrong with a call, from each rank's header and splits. The handshake kernel tests the same."""
     fields = len(Header._fields)
     headers, splits = [Header(*row[:fields]) for row in table], [row[fields:] for row in table]
@@ -122,6 +124,7 @@ def judge(settings: Settings, table: list[list[int]]) -> None:
             template, dtype = list(_COMPLAINTS.values())[header.complaint - 1], _DTYPES[header.value % len(_DTYPES)]
             text = template.format(value=header.value, dtype=dtype, settings=settings, world=len(table))
             raise ValueError(f"on rank {rank}, {text}")
+    places.compare([header.value for header in headers])
     for rank, (header, sent) in enumerate(zip(headers, splits, strict=True)):
         if header.form != headers[0].form:
             raise ValueError(
@@ -140,10 +143,10 @@ def judge(settings: Settings, table: list[list[int]]) -> None:
             raise ValueError(settings.overflow.format(rank=rank, rows=received, limit=limit, most=header.receivable))
 
 
-def silence(ranks: Sequence[int], settings: Settings) -> TimeoutError:
+def silence(ranks: Sequence[int], seconds: float) -> TimeoutError:
     """The error for ranks that do not answer."""
     names = " and ".join(f"rank {rank}" for rank in ranks)
     return TimeoutError(
-        f"{names} did not answer in an exchange (timeout={settings.timeout:g} s): look there for a crash, a hang or a "
-        "skipped call, or raise the timeout"
+        f"{names} did not answer in an exchange (timeout={seconds:g} s): look there for a crash, a hang or a skipped "
+        "call, or raise the timeout, and an NCCL group's own with it"
     )

@@ -10,6 +10,7 @@ from anymoe.kernels.exchange.buffers import REFUSED, Buffers, headers_in, make_b
 from anymoe.kernels.exchange.handshake import handshake
 from anymoe.operands import Batch, Count
 from anymoe.ops.backend import Backend, Step
+from anymoe.parallel.transport.collective import Collective
 from anymoe.parallel.transport.headers import Header, Settings, judge, make_header, silence
 
 
@@ -18,6 +19,7 @@ def exchange(
     run: Backend,
     buffers: Buffers,
     splits: Tensor,
+    tag: Tensor | None,
     header: Header,
     rows: Count,
     reverse: bool,
@@ -25,7 +27,7 @@ def exchange(
     direct: bool,
     *tensors: Batch,
 ) -> tuple[Tensor, ...]:
-    return tuple(all_to_all(buffers, tensors, splits, header, rows, reverse=reverse, zero=zero, direct=direct))
+    return tuple(all_to_all(buffers, tensors, splits, tag, header, rows, reverse=reverse, zero=zero, direct=direct))
 
 
 class Peer:
@@ -33,30 +35,45 @@ class Peer:
 
     name = "peer"
 
-    def __init__(self, settings: Settings, rank: int, buffer: Tensor, addresses: list[int], mappings: object) -> None:
+    def __init__(
+        self, collective: Collective, settings: Settings, buffer: Tensor, addresses: list[int], mappings: object
+    ) -> None:
         assert settings.max_rows is not None
+        self.collective = collective
         self.settings, self.buffer, self.mappings, self.device = settings, buffer, mappings, buffer.device
         self.fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=buffer.is_cuda)  # the kernels write it
         table = torch.tensor([*addresses, self.fault.data_ptr()], device=self.device)
-        self.buffers = make_buffers(table, rank, settings.max_rows, settings.timeout)
+        self.buffers = make_buffers(table, collective.rank, settings.max_rows, settings.timeout)
 
     def move(
-        self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, zero: bool = True
+        self,
+        tensors: Sequence[Tensor],
+        splits: Tensor,
+        rows: int | None,
+        reverse: bool,
+        raw: bool,
+        place: int,
+        tag: Tensor | None = None,
+        zero: bool = True,
     ) -> list[Tensor]:
+        """`tag` is added to `place` on the device. Without `zero`, nobody reads past the rows received."""
         assert rows is not None
         if self.fault.item():
             self.check()
-        header = make_header(self.settings, self.device, self.buffers.world, tensors, splits, rows, reverse, raw)
+        header = make_header(self.settings, self.device, self.buffers.world, tensors, splits, rows, reverse, raw, place)
         if header.complaint:
             with torch.accelerator.device_index(self.device.index):
-                handshake(self.buffers, self.buffers.table.new_zeros(self.buffers.world), header)
+                handshake(self.buffers, self.buffers.table.new_zeros(self.buffers.world), None, header)
             self.check()
-        return list(exchange(*self.buffers, splits, *header, rows, reverse, zero and (reverse or raw), True, *tensors))
+        seconds, zero = min(self.settings.timeout, self.collective.timeout()), zero and (reverse or raw)
+        if self.buffers.timeout_ns != int(seconds * 1e9):
+            self.buffers = self.buffers._replace(timeout_ns=int(seconds * 1e9))
+        return list(exchange(*self.buffers, splits, tag, *header, rows, reverse, zero, True, *tensors))
 
     def check(self) -> None:
         if self.buffer.is_cuda:
             torch.cuda.synchronize(self.device)  # a graph may have been replayed on any stream
         if (fault := int(self.fault)) == REFUSED:
-            judge(self.settings, headers_in(self.buffer, self.buffers.world))
+            judge(self.settings, self.collective.places, headers_in(self.buffer, self.buffers.world))
         if fault:
-            raise silence([fault - 1], self.settings)
+            raise silence([fault - 1], self.buffers.timeout_ns / 1e9)
