@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anymoe.private.torch import in_backward
+from anymoe.private.torch import in_backward, ordinary, watched
 
 
 def count(ids: Tensor, num_experts: int) -> Tensor:
@@ -12,14 +12,25 @@ def count(ids: Tensor, num_experts: int) -> Tensor:
     return bins.new_zeros(num_experts + 2).scatter_add_(0, bins, torch.ones_like(bins))[1:-1]
 
 
-@torch.library.custom_op("anymoe::add_load", mutates_args=["load"])
-def add_load(load: Tensor, ids: Tensor) -> None:
+def add_load(load: Tensor, ids: Tensor, may_skip: bool) -> None:
     """Add to the running counts, unless this is activation checkpointing repeating a forward pass during backward.
 
-    It is an operator so that compiled code asks each time it runs, not once when it is traced.
+    `may_skip` says that there may be ids that name no expert.
     """
-    if not in_backward():
+    (_add_load if not watched() and ordinary(load) and ordinary(ids) else _add_load_operator)(load, ids, may_skip)
+
+
+def _add_load(load: Tensor, ids: Tensor, may_skip: bool) -> None:
+    if in_backward():
+        return
+    if may_skip:
         load += count(ids, len(load))
+    else:
+        load.scatter_(0, ids.flatten(), 1, reduce="add")
+
+
+# So that compiled code asks `in_backward` each time it runs, not once when it is traced.
+_add_load_operator = torch.library.custom_op("anymoe::add_load", _add_load, mutates_args=["load"])
 
 
 def balance_loss(log_scores: Tensor, counts: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The whole layer: router, routed experts and shared expert."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -94,7 +95,9 @@ class MoE(nn.Module):
         if self.capacity_factor is not None:
             slots = kept.reshape(-1, self.router.top_k)
             dropped = over_capacity(slots, self.router.num_experts, self.capacity_factor).reshape(kept.shape)
-            kept, weights = kept.masked_fill(dropped, -1), weights.masked_fill(dropped, 0)
+            guarded = weights.requires_grad and not torch.is_grad_enabled()  # see `reentrant.guard`
+            with torch.enable_grad() if guarded else contextlib.nullcontext():
+                kept, weights = kept.masked_fill(dropped, -1), weights.masked_fill(dropped, 0)
         y = self.experts(x, kept, weights)
         if self.shared_expert is not None:
             y = y + self.shared_expert(x)

@@ -1,17 +1,22 @@
 """The router: chooses each token's experts, and keeps their load even."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anymoe.nn import reentrant
 from anymoe.nn.arguments import check_sizes, check_tensors, flatten_choices, flatten_tokens
 from anymoe.nn.balance import add_load, balance_loss, count, z_loss
+from anymoe.nn.replicas import Replicated, sum_load
 from anymoe.ops.arguments import INTEGERS
 from anymoe.ops.route import route
-from anymoe.private.torch import UncastBuffers
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Routing(NamedTuple):
@@ -42,18 +47,17 @@ class _Logits(torch.autograd.Function):
         return grad_x, grad_weight
 
 
-class Router(UncastBuffers):
+class Router(Replicated):
     """A linear layer with fp32 output, then `anymoe.route`, whose options it takes.
 
     Attributes:
         weight: [E,H].
         selection_bias: fp32 [E] if asked for, else None. It sways the choice and not the weights; see `update_bias`.
             It is never cast: in bf16, a step of 0.001 on a bias of 0.5 rounds to nothing.
-        load: int64 [E], how often each expert was chosen in training mode since it was last zeroed. Not saved.
+        load: int64 [E], how often this rank chose each expert in training mode since it was last zeroed. Not saved.
     """
 
     selection_bias: Tensor | None
-    load: Tensor
 
     def __init__(
         self,
@@ -97,6 +101,7 @@ class Router(UncastBuffers):
         Given `ids`, it replays that choice. Their weights come from today's logits, so the router still learns.
         """
         logits = _Logits.apply(flatten_tokens(x, self.hidden), self.weight)
+        replayed = ids is not None
         if ids is None:
             ids, weights = self._choose(logits, self.selection_bias)
         else:
@@ -106,23 +111,28 @@ class Router(UncastBuffers):
             ids = flatten_choices("ids", ids, x, self.top_k).long()
             weights = self._weigh(logits, ids)
         if self.training:
-            add_load(self.load, ids)
+            add_load(self.load, ids, may_skip=replayed)
         ids, weights = ids.reshape(*x.shape[:-1], self.top_k), weights.reshape(*x.shape[:-1], self.top_k)
         if not return_routing:
             return ids, weights
         counts = count(ids, self.num_experts)
-        return Routing(ids, weights, counts, balance_loss(self._log_scores(logits), counts), z_loss(logits))
+        balance, z = balance_loss(self._log_scores(logits), counts), z_loss(logits)
+        if not torch.is_grad_enabled() and reentrant.active:
+            weights, balance, z = reentrant.guard(weights, balance, z)
+        return Routing(ids, weights, counts, balance, z)
 
     @torch.no_grad()
-    def update_bias(self, rate: float = 1e-3) -> None:
+    def update_bias(self, rate: float = 1e-3, *, group: "ProcessGroup | DeviceMesh | None" = None) -> None:
         """DeepSeek-V3's balancing: raise the bias of experts below the mean `load`, lower the others', zero `load`.
 
-        Call it after each optimizer step. With several ranks, sum `load` over them first.
+        Every rank that holds this router calls it after each optimizer step. It sums `load` over the ranks that DDP,
+        FSDP and `shard_experts` have joined, or over `group` instead.
         """
         if self.selection_bias is None:
             raise RuntimeError("this router has no bias to update: build it with selection_bias=True")
         if not 0 <= rate < math.inf:
             raise ValueError(f"rate is {rate}, but must be a finite number that is not negative")
+        sum_load(self, group)
         self.selection_bias.add_((self.load.sum() - self.load * self.num_experts).sign(), alpha=rate)
         self.load.zero_()
 

@@ -1,0 +1,145 @@
+"""Which ranks hold the same router, so that `update_bias` can sum their loads.
+
+Whatever joins the ranks knows: DDP, FSDP or `shard_experts`. The world is never assumed, since its other ranks may be
+a pipeline's other stages, or have no model. What is learnt is kept beside a router and not in it, because a copy or a
+pickle of the router is not wrapped.
+"""
+
+import dataclasses
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from anymoe.private.torch import UncastBuffers, watched
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+CHECKED_UPDATES = 6  # a sum that is missing is missing from the start; a warm-up may hold the weights still for a step
+
+
+@dataclasses.dataclass
+class _Known:
+    wrapper: weakref.ref[nn.Module] | None = None  # DDP, or the first FSDP
+    weight_mesh: "DeviceMesh | None" = None  # FSDP2's
+    experts_mesh: "DeviceMesh | None" = None
+    updates: int = 0
+    weight: int | None = None  # its hash at the last update
+    posted: str | None = None  # where the last update left the hash of its load
+
+
+_known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
+
+
+def _about(router: nn.Module) -> _Known:
+    return _known.get(router) or _known.setdefault(router, _Known())
+
+
+class Replicated(UncastBuffers):
+    """A module with a `weight` that other ranks may hold too, and a `load` that each counts for itself."""
+
+    weight: nn.Parameter
+    load: Tensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # FSDP2's weight names its mesh only while it is sharded, which after a forward pass it need not be.
+        if name == "weight" and (mesh := getattr(value, "device_mesh", None)) is not None:
+            _about(self).weight_mesh = mesh
+        super().__setattr__(name, value)
+
+
+def share_routers(module: nn.Module, mesh: "DeviceMesh") -> None:
+    """Tells the routers in `module` that every rank of the mesh holds them."""
+    for router in module.modules():
+        if isinstance(router, Replicated):
+            _about(router).experts_mesh = mesh
+
+
+def _notice_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+    """Called whenever any module is given a child, which is the only way for a router to hear of its ancestors."""
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())  # slow to import
+    if child is None or not isinstance(parent, (DistributedDataParallel, fsdp)):
+        return
+    ignored = parent.parameters_to_ignore if isinstance(parent, DistributedDataParallel) else set()
+    for name, router in child.named_modules():
+        if isinstance(router, Replicated):
+            prefix = f"{name}." if name else ""
+            ignored.add(f"{prefix}load")  # or DDP would overwrite it with rank 0's
+            if f"{prefix}weight" not in ignored:
+                _about(router).wrapper = weakref.ref(parent)
+
+
+nn.modules.module.register_module_module_registration_hook(_notice_wrapper)
+
+
+def sum_load(router: Replicated, group: "ProcessGroup | DeviceMesh | None") -> None:
+    """Leaves in `load` a multiple of its sum over the ranks that hold this router.
+
+    A multiple will do, since a bias follows only the side of the mean that a load is on. So it does no harm that ranks
+    hold the same tokens, that groups overlap, or that the caller has summed already.
+    """
+    if group is not None:
+        for one in _groups_in(group):
+            dist.all_reduce(router.load, group=one)
+    elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        groups = _known_groups(router)
+        for one in groups:
+            dist.all_reduce(router.load, group=one)
+        if all(one.size() < dist.get_world_size() for one in groups):
+            _check_for_strangers(router)
+
+
+def _groups_in(group: Any) -> "list[ProcessGroup]":
+    if dist.is_available() and isinstance(group, dist.ProcessGroup):
+        return [group]
+    if dist.is_available() and isinstance(group, dist.DeviceMesh):
+        return group.get_all_groups()
+    raise TypeError(f"group is {group!r}, but must be a ProcessGroup or a DeviceMesh that this rank belongs to")
+
+
+def _known_groups(router: Replicated) -> "list[ProcessGroup]":
+    """Without those that add no rank to an earlier one."""
+    known = _about(router)
+    wrapper = known.wrapper and known.wrapper()
+    found = [getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg")]  # the first FSDP's hybrid
+    found += [getattr(getattr(router, "weight", None), "device_mesh", known.weight_mesh), known.experts_mesh]
+    groups, covered = [], [{dist.get_rank()}]
+    for group in (group for each in found if each is not None for group in _groups_in(each)):
+        ranks = set(dist.get_process_group_ranks(group))
+        if not any(ranks <= earlier for earlier in covered):
+            groups.append(group)
+            covered.append(ranks)
+    return groups
+
+
+def _check_for_strangers(router: Replicated) -> None:
+    """Raises if ranks that the sum left out turn out to hold this router, as when gradients are averaged by hand.
+
+    Their weights take the same steps although their loads differ. No rank can wait for another, which may never call.
+    So each posts its load in the store under the step that its weight took, and reads that place at its next update:
+    replicas have exchanged gradients in between, so all have posted by then, and all raise.
+    """
+    known, weight = _about(router), getattr(router, "weight", None)
+    if known.updates >= CHECKED_UPDATES or watched() or not isinstance(weight, nn.Parameter) or weight.is_meta:
+        return
+    if dist.get_backend() == "fake" or (router.load.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return
+    local = weight.to_local() if hasattr(weight, "to_local") else weight
+    before, known.weight = known.weight, hash(tuple(torch.atleast_2d(local).sum(-1, dtype=torch.float32).tolist()))
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    if known.posted and len(set(store.get(known.posted).split())) > 1:
+        raise RuntimeError(
+            "other ranks train this router too, but no DDP, FSDP or shard_experts says which, so their biases would "
+            "drift apart: call update_bias(group=...) with the ranks that hold it"
+        )
+    known.updates, known.posted = known.updates + 1, None
+    if before not in (None, known.weight):
+        step = f"anymoe/load/{before}/{known.weight}"
+        known.posted = f"{step}/{store.add(f'{step}/by/{dist.get_rank()}', 1)}"  # a run that is repeated starts afresh
+        store.append(known.posted, f"{hash(tuple(router.load.tolist()))} ")
