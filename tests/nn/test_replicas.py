@@ -5,6 +5,8 @@ import copy
 import functools
 import os
 import pickle
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -17,6 +19,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+import anymoe
 import ranks
 from anymoe.nn import MoE, Router
 from anymoe.nn.replicas import share_routers
@@ -138,6 +141,11 @@ def ddp_compiled():
     compare(lambda model: torch.compile(DistributedDataParallel(model), backend="aot_eager"), layers=1)
 
 
+def ddp_with_a_compiled_update():
+    torch.compiler.reset()
+    compare(DistributedDataParallel, update=torch.compile(Router.update_bias, backend="aot_eager", fullgraph=True))
+
+
 def fsdp1():
     options = {"device_id": torch.device("cpu"), "sharding_strategy": ShardingStrategy.FULL_SHARD}
     compare(lambda model: FullyShardedDataParallel(model, **options))
@@ -251,12 +259,12 @@ def cases(usual, *functions, worlds=(2, 3, 4)):
         *cases(2, ddp, ddp_without_sync, ddp_summed_by_the_caller, fsdp2, fsdp2_left_unsharded, experts_alone),
         *cases(2, unrelated_ranks, only_the_first_has_a_model, copies_are_not_wrapped, averaged_by_hand),
         *cases(None, ddp_around_each_router, ddp_with_checkpointing, fsdp2_summed_by_the_caller, experts_with_fsdp2),
-        *cases(None, ddp_compiled, fsdp1, worlds=[2]),
+        *cases(None, ddp_compiled, ddp_with_a_compiled_update, fsdp1, worlds=[2]),
         *cases(3, stages, worlds=[3, 4]),
         *cases(None, hsdp, same_tokens, averaged_by_hand_beyond_the_wrapper, worlds=[4]),
     ],
 )
-def test_loads_and_biases_are_one_process_s(function, world):
+def test_loads_and_biases_are_those_of_one_process(function, world):
     ranks.run(world, function, timeout=90)
 
 
@@ -265,15 +273,17 @@ def under_trainer(folder):
     rank, world = dist.get_rank(), dist.get_world_size()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1")
-    from transformers import Trainer, TrainerCallback, TrainingArguments
+    from transformers import Trainer, TrainingArguments
 
     seen, loads, biases = [], [], []
 
-    class Balance(TrainerCallback):
-        def on_step_end(self, args, state, control, model, **_):
+    page = (Path(__file__).parents[2] / "docs" / "modules.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(import transformers.*?)```", page, re.DOTALL)[1], manual := {"anymoe": anymoe})
+
+    class Balance(manual["Balance"]):
+        def on_step_end(self, *arguments, **keywords):
             loads.append(torch.stack([router.load for router in routers(model)]))
-            for router in routers(model):
-                router.update_bias(RATE)
+            super().on_step_end(*arguments, **keywords)
             biases.append(torch.stack([router.selection_bias for router in routers(model)]))
 
     whole, data = Model(), [{"x": x} for x in torch.randn(STEPS * MICRO * world, TOKENS, H)]
@@ -287,7 +297,8 @@ def under_trainer(folder):
     assert isinstance(trainer.model_wrapped, DistributedDataParallel)
 
     dist.all_gather(everyone := [torch.cat(seen) for _ in range(world)], torch.cat(seen))
-    expected = train(whole, torch.stack(everyone, 1).unflatten(0, (STEPS, MICRO)))
+    batches = torch.stack(everyone, 1).unflatten(0, (STEPS, MICRO))
+    expected = train(whole, batches, update=lambda router, _: router.update_bias())
     dist.all_reduce(loads := torch.stack(loads))
     torch.testing.assert_close((loads, torch.stack(biases)), expected, rtol=0, atol=0)
 

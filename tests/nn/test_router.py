@@ -112,6 +112,28 @@ def test_loading_into_a_meta_router_leaves_its_buffers_usable(assign):
     assert_close(router.selection_bias, state["selection_bias"].float())
 
 
+def test_load_starts_from_zero_when_a_loader_gives_it_memory():
+    router = Router(16, 4, 2, device="meta")
+    router.load = torch.full_like(router.load, 99, device="cpu")  # as `from_pretrained` does, with what was there
+    assert router.load.tolist() == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 300])
+def test_eager_calls_count_without_the_operator(device, tokens):
+    router, x = Router(16, 8, 2, device=device), torch.randn(tokens, 16, device=device)
+    x[:1] = torch.nan
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ids = torch.cat([router(x)[0], router(-x)[0]])
+    assert router.load.tolist() == ids.flatten().bincount(minlength=8).tolist()
+    assert "anymoe::add_load" not in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("group", [0, "world", [0, 1]])
+def test_a_group_of_the_wrong_type_is_named(group):
+    with pytest.raises(TypeError, match="must be a ProcessGroup or a DeviceMesh"):
+        Router(16, 4, 2, selection_bias=True).update_bias(group=group)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -1,8 +1,7 @@
 """Which ranks hold the same router, so that `update_bias` can sum their loads.
 
 Whatever joins the ranks knows: DDP, FSDP or `shard_experts`. The world is never assumed, since its other ranks may be
-a pipeline's other stages, or have no model. What is learnt is kept beside a router and not in it, because a copy or a
-pickle of the router is not wrapped.
+a pipeline's other stages, or have no model.
 """
 
 import dataclasses
@@ -34,23 +33,30 @@ class _Known:
     posted: str | None = None  # where the last update left the hash of its load
 
 
-_known: weakref.WeakKeyDictionary[nn.Module, _Known] = weakref.WeakKeyDictionary()
-
-
-def _about(router: nn.Module) -> _Known:
-    return _known.get(router) or _known.setdefault(router, _Known())
-
-
 class Replicated(UncastBuffers):
     """A module with a `weight` that other ranks may hold too, and a `load` that each counts for itself."""
 
     weight: nn.Parameter
     load: Tensor
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._known = _Known()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle is not wrapped, whatever the original is."""
+        return {name: value for name, value in super().__getstate__().items() if name != "_known"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_known": _Known()})
+
     def __setattr__(self, name: str, value: Any) -> None:
         # FSDP2's weight names its mesh only while it is sharded, which after a forward pass it need not be.
         if name == "weight" and (mesh := getattr(value, "device_mesh", None)) is not None:
-            _about(self).weight_mesh = mesh
+            self._known.weight_mesh = mesh
+        # transformers' `from_pretrained` gives a buffer that is not saved new memory, and leaves that unset.
+        if name == "load" and hasattr(self, "load") and self.load.is_meta:
+            value = torch.zeros_like(value)
         super().__setattr__(name, value)
 
 
@@ -58,7 +64,7 @@ def share_routers(module: nn.Module, mesh: "DeviceMesh") -> None:
     """Tells the routers in `module` that every rank of the mesh holds them."""
     for router in module.modules():
         if isinstance(router, Replicated):
-            _about(router).experts_mesh = mesh
+            router._known.experts_mesh = mesh
 
 
 def _notice_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
@@ -72,7 +78,7 @@ def _notice_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
             prefix = f"{name}." if name else ""
             ignored.add(f"{prefix}load")  # or DDP would overwrite it with rank 0's
             if f"{prefix}weight" not in ignored:
-                _about(router).wrapper = weakref.ref(parent)
+                router._known.wrapper = weakref.ref(parent)
 
 
 nn.modules.module.register_module_module_registration_hook(_notice_wrapper)
@@ -105,8 +111,8 @@ def _groups_in(group: Any) -> "list[ProcessGroup]":
 
 def _known_groups(router: Replicated) -> "list[ProcessGroup]":
     """Without those that add no rank to an earlier one."""
-    known = _about(router)
-    wrapper = known.wrapper and known.wrapper()
+    known = router._known
+    wrapper = None if known.wrapper is None else known.wrapper()
     found = [getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg")]  # the first FSDP's hybrid
     found += [getattr(getattr(router, "weight", None), "device_mesh", known.weight_mesh), known.experts_mesh]
     groups, covered = [], [{dist.get_rank()}]
@@ -125,14 +131,14 @@ def _check_for_strangers(router: Replicated) -> None:
     So each posts its load in the store under the step that its weight took, and reads that place at its next update:
     replicas have exchanged gradients in between, so all have posted by then, and all raise.
     """
-    known, weight = _about(router), getattr(router, "weight", None)
+    known, weight = router._known, getattr(router, "weight", None)
     if known.updates >= CHECKED_UPDATES or watched() or not isinstance(weight, nn.Parameter) or weight.is_meta:
         return
     if dist.get_backend() == "fake" or (router.load.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     local = weight.to_local() if hasattr(weight, "to_local") else weight
     before, known.weight = known.weight, hash(tuple(torch.atleast_2d(local).sum(-1, dtype=torch.float32).tolist()))
-    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
     if known.posted and len(set(store.get(known.posted).split())) > 1:
         raise RuntimeError(
             "other ranks train this router too, but no DDP, FSDP or shard_experts says which, so their biases would "
