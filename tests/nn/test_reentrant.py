@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from anymoe.nn import MoE
 
 FIELDS = ["weights", "balance_loss", "z_loss"]
-eager_and_compiled = pytest.mark.parametrize("compiled", [False, True])
+eager_and_compiled = pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 
 
 def make(compiled=False, device="cpu", **options):
@@ -28,7 +28,7 @@ def gradients(layer, x, loss):
     return [x.grad, *(parameter.grad for parameter in layer.parameters())]
 
 
-@eager_and_compiled
+@pytest.mark.parametrize("compiled", [False, True])
 def test_a_gradient_that_would_be_lost_is_an_error(compiled):
     _, run, x = make(compiled)
     with torch.no_grad():
@@ -39,7 +39,8 @@ def test_a_gradient_that_would_be_lost_is_an_error(compiled):
             (y.sum() + getattr(routing, field).sum()).backward()
 
 
-@pytest.mark.parametrize(("field", "compiled"), [*((field, False) for field in FIELDS), ("weights", True)])
+@eager_and_compiled
+@pytest.mark.parametrize("field", FIELDS)
 def test_also_when_it_leaves_by_the_side_of_a_frozen_layer_in_eval_mode(device, field, compiled):
     layer, run, x = make(compiled, device, capacity_factor=1.0)
     layer.eval().requires_grad_(False)
