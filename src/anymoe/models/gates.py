@@ -4,15 +4,17 @@ The modules' flags do not describe their formulas, so a gate is known by the ver
 gate is called as it is: slower, and right.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
-from transformers.integrations.moe import _default_apply_gate
 
 from anymoe.activation import Activation
+from anymoe.models.private import GATE, default_gate
 
 _FUNCTIONS = {
     nn.SiLU: "silu",
@@ -23,23 +25,30 @@ _FUNCTIONS = {
     activations.NewGELUActivation: "gelu_tanh",
     activations.ReLUSquaredActivation: "relu2",
 }
+_remembered = functools.lru_cache(256)(Activation)
+
+
+def _activation(function: str = "silu", **options: Any) -> Activation:
+    """Every call of every layer asks for one, so it is built and checked once."""
+    return Activation(function, **options) if torch.compiler.is_compiling() else _remembered(function, **options)
 
 
 def _with_act_fn(module: Any, **options: Any) -> Activation | None:
-    function = "silu" if module.act_fn is F.silu else _FUNCTIONS.get(type(module.act_fn))
-    return Activation(function, **options) if function else None
+    act_fn = module.act_fn
+    function = "silu" if act_fn is F.silu else _FUNCTIONS.get(type(act_fn))
+    return _activation(function, **options) if function else None
 
 
 # Classes with a gate of their own. By name, since most are absent from some release or other.
 _GATES: dict[str, Callable[[Any], Activation | None]] = {
     "BeamExperts": _with_act_fn,
     "DeepseekV4Experts": lambda m: _with_act_fn(m, limit=m.limit),
-    "Glm5NextTextExperts": lambda m: Activation(limit=m.swiglu_limit),
-    "HYV4Experts": lambda m: Activation(limit=m.swiglu_limit),
-    "HYV4VLExperts": lambda m: Activation(limit=m.swiglu_limit),
-    "GptOssExperts": lambda m: Activation(limit=m.limit, alpha=m.alpha, up_offset=1.0),
-    "OpenAIPrivacyFilterExperts": lambda m: Activation(limit=m.limit, alpha=m.alpha, up_offset=1.0),
-    "MiniMaxM3VLExperts": lambda m: Activation(limit=m.swiglu_limit, alpha=m.swiglu_alpha, up_offset=1.0),
+    "Glm5NextTextExperts": lambda m: _activation(limit=m.swiglu_limit),
+    "HYV4Experts": lambda m: _activation(limit=m.swiglu_limit),
+    "HYV4VLExperts": lambda m: _activation(limit=m.swiglu_limit),
+    "GptOssExperts": lambda m: _activation(limit=m.limit, alpha=m.alpha, up_offset=1.0),
+    "OpenAIPrivacyFilterExperts": lambda m: _activation(limit=m.limit, alpha=m.alpha, up_offset=1.0),
+    "MiniMaxM3VLExperts": lambda m: _activation(limit=m.swiglu_limit, alpha=m.swiglu_alpha, up_offset=1.0),
 }
 
 
@@ -58,10 +67,10 @@ def find_gate(module: Any) -> tuple[Activation | Callable[[Tensor], Tensor], boo
     if not module.has_gate:
         return _with_act_fn(module, gated=False) or module.act_fn, False
     kind = type(module)
-    if "_apply_gate" not in module.__dict__:  # else someone has replaced it on this one object
-        if kind._apply_gate is _default_apply_gate:
-            return _with_act_fn(module) or module._apply_gate, False
-        known = kind.__name__ in _GATES and kind._apply_gate.__module__.startswith("transformers.models.")
+    if GATE not in module.__dict__:  # else someone has replaced it on this one object
+        if (gate := getattr(kind, GATE)) is default_gate:
+            return _with_act_fn(module) or getattr(module, GATE), False
+        known = kind.__name__ in _GATES and gate.__module__.startswith("transformers.models.")
         if known and (fused := _GATES[kind.__name__](module)):
             return fused, not module.is_concatenated
-    return module._apply_gate, False
+    return getattr(module, GATE), False

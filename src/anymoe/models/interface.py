@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import ExpertsInterface
 
 from anymoe.models.gates import find_gate
+from anymoe.models.private import EXPERTS_IMPLEMENTATION, ExpertsInterface, post_expert_norm
 from anymoe.nn.stacks import DESCRIBERS, SHARDING, Layout, run_experts
 
 NAME = "anymoe"
@@ -20,8 +20,11 @@ def projections(module: Any) -> tuple[str, str]:
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The weighted sum [T,H] of the chosen experts. Expert parallelism's sentinel id, E, is one that we skip."""
-    if not getattr(module, "has_post_expert_norm", False):  # transformers 5.17 has no such flag
-        return _run(module, hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+    layout = _layout(module)
+    # transformers 5.17 has no such flag, and a module is slow to say that it lacks an attribute.
+    if not ("has_post_expert_norm" in module.__dict__ and module.has_post_expert_norm):
+        out = run_experts(module, layout, hidden_states, top_k_index, top_k_weights)
+        return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
     # The norm stands between each expert and its weight, so every slot runs as a token of its own.
     (tokens, hidden), top_k = hidden_states.shape, top_k_index.shape[1]
@@ -29,13 +32,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     ids = top_k_index.reshape(-1, 1)
     count = getattr(module, SHARDING).experts if hasattr(module, SHARDING) else module.down_proj.shape[0]
     skipped = (ids < 0) | (ids >= count)
-    out = _run(module, rows, ids, torch.ones_like(ids, dtype=torch.float32))
-    out = module._apply_post_expert_norm(out, ids.masked_fill(skipped, 0).flatten()).masked_fill(skipped, 0)
+    out = run_experts(module, layout, rows, ids, torch.ones_like(ids, dtype=torch.float32))
+    out = post_expert_norm(module)(out, ids.masked_fill(skipped, 0).flatten()).masked_fill(skipped, 0)
     return (out.view(tokens, top_k, hidden).float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
-
-
-def _run(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    return run_experts(module, _layout(module), x, ids, weights)
 
 
 def _layout(module: Any) -> Layout:
@@ -57,8 +56,13 @@ def on_interface(module: Any) -> bool:
     return all(hasattr(module, flag) for flag in flags) and hasattr(type(module).forward, "__wrapped__")
 
 
+def on_anymoe(module: Any) -> bool:
+    """Whether the module's config chooses our implementation."""
+    return getattr(module.config, EXPERTS_IMPLEMENTATION) == NAME
+
+
 def _describe(module: Any) -> Layout | None:
-    return _layout(module) if on_interface(module) and module.config._experts_implementation == NAME else None
+    return _layout(module) if on_interface(module) and on_anymoe(module) else None
 
 
 DESCRIBERS.append(_describe)

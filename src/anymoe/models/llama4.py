@@ -4,17 +4,17 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor
-from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 
 from anymoe.models.gates import plain_gate
 from anymoe.models.interface import PRECISION
+from anymoe.models.private import OLD_FORWARD, Llama4TextExperts, Llama4TextMoe
 from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
 
 
 class SparseLlama4Experts(Llama4TextExperts):
     """Takes the routing, as the experts of other families do."""
 
-    def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return run_experts(self, self._layout(), hidden_states, ids, weights)
 
     def _layout(self) -> Layout:
@@ -46,9 +46,9 @@ def replace(block: Any) -> None:
     for module, sparse in ((block, SparseLlama4Moe), (block.experts, SparseLlama4Experts)):
         module.__class__ = sparse
         if _dispatched(module):
-            module._old_forward = MethodType(sparse.forward, module)
+            setattr(module, OLD_FORWARD, MethodType(sparse.forward, module))
 
 
 def _dispatched(module: Any) -> bool:
     """Whether a `device_map` has wrapped the module's forward, keeping the method that it found."""
-    return "_old_forward" in vars(module)
+    return OLD_FORWARD in vars(module)

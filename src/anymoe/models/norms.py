@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from anymoe.models.private import OLD_FORWARD
 from anymoe.ops.arguments import FLOATS
 from anymoe.ops.norm import WIDEST, rms_norm
 
@@ -120,14 +121,18 @@ def _blank(stock: type) -> nn.Module:
 def replace_norm(module: Any) -> None:
     """If this is a known norm, change its class, so that parameters, hooks and state-dict keys all stay."""
     stock, own = type(module), vars(module)
-    if "weight" not in module._parameters or "_norm" in own or not (fused := _fused_class(stock)):
+    if (
+        "weight" not in dict(module.named_parameters(recurse=False))
+        or "_norm" in own
+        or not (fused := _fused_class(stock))
+    ):
         return
     # A `device_map` wraps the forward and keeps the one that it found. Any other on the object is someone's choice.
-    forward = own.get("_old_forward", module.forward)
+    forward = own.get(OLD_FORWARD, module.forward)
     if getattr(forward, "__func__", None) is not stock.forward:
         return
     module.__class__ = fused
-    if "_old_forward" in own:
-        module._old_forward = MethodType(_Fused.forward, module)
+    if OLD_FORWARD in own:
+        setattr(module, OLD_FORWARD, MethodType(_Fused.forward, module))
     elif "forward" in own:  # the stock method, left behind when a `device_map` was removed
         del module.forward

@@ -11,6 +11,7 @@ from anymoe.formats import Packed
 from anymoe.models import llama4
 from anymoe.models.interface import NAME, PRECISION, on_interface, projections
 from anymoe.models.norms import replace_norm
+from anymoe.models.private import EXPERTS_IMPLEMENTATION
 from anymoe.nn.experts import Experts
 from anymoe.ops.arguments import wants_fp8
 
@@ -43,7 +44,7 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> 
             llama4.replace(module)
         # Every config, not only the experts': while decoding, `generate` pushes an outer one's choice inwards.
         elif isinstance(module, PreTrainedModel) or on_interface(module):
-            module.config._experts_implementation = NAME  # type: ignore[union-attr]
+            setattr(module.config, EXPERTS_IMPLEMENTATION, NAME)
         elif norms:
             replace_norm(module)
     return model

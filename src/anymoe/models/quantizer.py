@@ -12,19 +12,17 @@ import torch
 from accelerate.hooks import add_hook_to_module
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps, WeightRenaming
-from transformers.integrations.accelerate import get_device
-from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anymoe.formats import Packed
+from anymoe.models import private
 from anymoe.models.checkpoint.assemble import Projection
 from anymoe.models.checkpoint.files import list_weights
 from anymoe.models.checkpoint.manifest import HIDDEN, Plan
 from anymoe.models.checkpoint.schemes import SCHEMES, UNUSED_KEYS
-from anymoe.models.interface import NAME, on_interface
+from anymoe.models.interface import NAME, on_anymoe, on_interface
 from anymoe.nn.linear import PackedLinear
 from anymoe.ops.arguments import FLOATS
 
@@ -38,7 +36,7 @@ class PackedConfig(QuantizationConfigMixin):
     quantize: str | None = None
 
 
-class _Rename(WeightRenaming):
+class _Rename(private.WeightRenaming):
     """By a table: a large model has more keys than one pattern could list."""
 
     table: dict[str, str]
@@ -47,7 +45,7 @@ class _Rename(WeightRenaming):
         return self.table.get(source_key, source_key), None
 
 
-class _Decode(ConversionOps):
+class _Decode(private.ConversionOps):
     """Runs last on a weight that transformers has read as codes, and gives it the values instead."""
 
     def __init__(self, plan: Plan) -> None:
@@ -60,7 +58,7 @@ class _Decode(ConversionOps):
 
 
 @register_quantizer(NAME)
-class Quantizer(HfQuantizer):
+class Quantizer(private.InformedQuantizer):
     """`from_pretrained` loads all else and leaves the projections on the meta device. Then `fill` reads them."""
 
     quantization_config: PackedConfig
@@ -78,12 +76,9 @@ class Quantizer(HfQuantizer):
             raise ValueError(f"dtype is {dtype}, but anymoe needs bf16, fp16 or fp32")
         return dtype if dtype in FLOATS else torch.bfloat16
 
-    def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
-        self._loading = model, context["checkpoint_files"], context["device_map"]
-
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         """The first hook that knows how the files' names become the model's, and the last before the device map."""
-        (model, paths, device_map), config = vars(self).pop("_loading"), self.quantization_config
+        (model, paths, device_map), config = vars(self).pop("loading"), self.quantization_config
         if not paths[0].endswith(".safetensors"):
             raise ValueError(f"{paths[0]} is pickled, but packing or sharding while loading needs safetensors")
         weights = list_weights(paths, SCHEMES.get(config.scheme or ""))
@@ -99,7 +94,7 @@ class Quantizer(HfQuantizer):
             setattr(module, attribute, projection.blank)  # no longer in the state dict, but `_init_weights` finds it
             module.register_buffer(_SEAT + attribute, _seat(projection.empty()), persistent=False)
         ignored = {f"{HIDDEN}$", UNUSED_KEYS} if config.scheme else {f"{HIDDEN}$"}
-        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ignored}
+        setattr(model, private.IGNORED_IF_STORED, {*(getattr(model, private.IGNORED_IF_STORED) or ()), *ignored})
         rename = _Rename(HIDDEN, HIDDEN)
         rename.table = self.plan.renamed
         return [rename, *weight_conversions]
@@ -113,7 +108,7 @@ class Quantizer(HfQuantizer):
             return
         offloaded = {"disk"} if set(map(str, device_map.values())) <= {"cpu", "disk"} else {"cpu", "disk"}
         for name in self.plan.projections:
-            if (device := str(get_device(device_map, name))) in offloaded:
+            if (device := str(private.get_device(device_map, name))) in offloaded:
                 raise ValueError(
                     f"device_map puts {name} on {device!r}, but packed models cannot be offloaded: "
                     'give it more memory or more GPUs, or pass device_map="cpu"'
@@ -122,7 +117,7 @@ class Quantizer(HfQuantizer):
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return bool(self.plan and param_name in self.plan.decoded)
 
-    def get_quantize_ops(self) -> ConversionOps:
+    def get_quantize_ops(self) -> _Decode:
         assert self.plan
         return _Decode(self.plan)
 
@@ -159,7 +154,7 @@ class Quantizer(HfQuantizer):
                 part.hf_quantizer = self  # type: ignore[assignment]
                 if not any(projection.format for projection in projections):
                     self.remove_quantization_config(part)
-                    vars(part.config).pop("_is_quantized", None)
+                    vars(part.config).pop(private.IS_QUANTIZED, None)
 
 
 def _seat(weight: Tensor | Packed) -> Tensor:
@@ -170,7 +165,7 @@ def _seat(weight: Tensor | Packed) -> Tensor:
 
 
 def _check_implementation(module: Any, _: Any) -> None:
-    if module.config._experts_implementation != NAME:
+    if not on_anymoe(module):
         raise ValueError(f"{type(module).__name__} is packed, which only anymoe runs; call anymoe.patch again")
 
 
@@ -184,6 +179,6 @@ def _put(model: nn.Module, projection: Projection, weight: Tensor | Packed) -> N
             module.register_forward_pre_hook(_check_implementation)
     else:
         layer = PackedLinear(weight, module.bias, projection.blank.dtype).train(module.training)
-        if hasattr(module, "_hf_hook"):  # which moves its inputs, under a device map
-            add_hook_to_module(layer, module._hf_hook)
+        if hook := getattr(module, private.HOOK, None):  # which moves its inputs, under a device map
+            add_hook_to_module(layer, hook)
         model.set_submodule(projection.name.rpartition(".")[0], layer)

@@ -16,12 +16,12 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
 
 from anymoe.formats.codes import find_format
 from anymoe.models.checkpoint.files import open_file
 from anymoe.models.checkpoint.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
 from anymoe.models.patch import find_experts, patch
+from anymoe.models.private import file_or_none
 from anymoe.models.quantizer import PackedConfig
 from anymoe.nn.stacks import ADAPTER
 
@@ -149,9 +149,7 @@ def _from_pretrained(loader: Any, source: str, arguments: dict[str, Any]) -> tup
 
 
 def _find_file(source: str, name: str, arguments: dict[str, Any]) -> str | None:
-    options = {key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments}
-    options |= {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(source, name, **options)
+    return file_or_none(source, name, **{key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments})
 
 
 def read_config(source: str, arguments: dict[str, Any]) -> PreTrainedConfig:

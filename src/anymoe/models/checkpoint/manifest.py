@@ -5,19 +5,13 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from transformers.core_model_loading import (
-    Concatenate,
-    MergeModulelist,
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-)
 
 from anymoe.formats.codes import FORMATS
 from anymoe.models.checkpoint.assemble import Projection, expert_number
 from anymoe.models.checkpoint.files import Weight
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
+from anymoe.models.private import Concatenate, MergeModulelist, WeightConverter, WeightRenaming, rename_source_key
 
 HIDDEN = "read_by_anymoe"
 

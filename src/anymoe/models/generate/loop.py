@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anymoe.models.generate.cuda_graph import NoGraph, record
 from anymoe.models.generate.static_cache import Step, find_cache
+from anymoe.models.private import ATTENTION_IMPLEMENTATION, next_arguments
 
 SMALLEST, STRIDE = 256, 4096  # the cache's capacity doubles from the one to the other, then grows by the other
 
@@ -93,7 +94,7 @@ class Decoder:
             ids, next_sequence_length=new, is_first_iteration=first, **arguments
         )
         out = model(**inputs, return_dict=True)
-        arguments = model._update_model_kwargs_for_generation(out, arguments, model.config.is_encoder_decoder)
+        arguments = next_arguments(model)(out, arguments, model.config.is_encoder_decoder)
         return out.logits[:, -1], arguments
 
     def _enter(self, arguments: dict[str, Any], length: int) -> tuple[Step, Callable[[], Tensor]]:
@@ -114,7 +115,10 @@ class Decoder:
             raise NoGraph(f"the model's weights are in several places ({', '.join(names)})")
         if self.group is not None and (backend := dist.get_backend(self.group)) != "nccl":
             raise NoGraph(f"the ranks talk over {backend}, which needs the host")
-        if (attention := self.model.config.get_text_config()._attn_implementation) not in ("sdpa", "eager"):
+        if (attention := getattr(self.model.config.get_text_config(), ATTENTION_IMPLEMENTATION)) not in (
+            "sdpa",
+            "eager",
+        ):
             raise NoGraph(f"the model's attention is {attention}, which takes no mask")
 
 

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, StaticLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from anymoe.models.generate.cuda_graph import NoGraph
+from anymoe.models.private import ATTENTION_FUNCTIONS
 from anymoe.private.torch import tree_leaves
 
 _GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")  # by name, since subclasses hold more
@@ -123,7 +123,7 @@ class _ScalarsOnDevice(TorchFunctionMode):
 @contextmanager
 def _grouped_attention() -> Iterator[None]:
     """Given a mask, transformers copies the whole cache for each query head. Let a group's heads be rows instead."""
-    usual = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    usual = ATTENTION_FUNCTIONS["sdpa"]
 
     @functools.cache  # or each layer would convert the mask again
     def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
@@ -141,11 +141,11 @@ def _grouped_attention() -> Iterator[None]:
             out = F.scaled_dot_product_attention(groups, key, value, additive(mask, key.dtype), scale=scale)
         return out.reshape(1, 1, heads, -1), None
 
-    ALL_ATTENTION_FUNCTIONS["sdpa"] = attend
+    ATTENTION_FUNCTIONS["sdpa"] = attend
     try:
         yield
     finally:
-        ALL_ATTENTION_FUNCTIONS["sdpa"] = usual
+        ATTENTION_FUNCTIONS["sdpa"] = usual
 
 
 def _attend_in_pieces(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:

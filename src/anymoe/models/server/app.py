@@ -12,12 +12,9 @@ from fastapi.responses import JSONResponse
 from jinja2 import TemplateError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from transformers.cli.serving.chat_completion import ChatCompletionHandler
-from transformers.cli.serving.model_manager import ModelManager
-from transformers.cli.serving.server import build_server
-from transformers.cli.serving.utils import GenerationState, Modality
 
 from anymoe.models.generate.source import Source, context_length, room_after
+from anymoe.models.private import serving
 from anymoe.models.server.engine import CONNECTED, SETTINGS, SPAWNS, Loader
 from anymoe.models.server.replies import finish_reply, finish_stream
 from anymoe.models.server.requests import Chat, parse
@@ -30,11 +27,11 @@ _PASSED |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
 
 def build(source: Source) -> uvicorn.Server:
     """Load the model, and return a server that is yet to run."""
-    checker, state = _Checker(source), GenerationState()
+    checker, state = _Checker(source), serving().GenerationState()
     manager = _start(source, state)
-    handler = ChatCompletionHandler(manager, state)
+    handler, build_server = serving().ChatCompletionHandler(manager, state), serving().build_server
     parts = {"model_manager": manager, "chat_handler": handler, "generation_state": state}
-    app = build_server(**{name: parts.get(name) for name in inspect.signature(build_server).parameters})  # type: ignore[arg-type]
+    app = build_server(**{name: parts.get(name) for name in inspect.signature(build_server).parameters})
     # Its other routes load and unload models, or take input that we have not checked.
     app.router.routes[:] = [route for route in app.routes if getattr(route, "path", "") in ("/v1/models", "/health")]
     app.add_exception_handler(HTTPException, _refuse)
@@ -65,12 +62,11 @@ def build(source: Source) -> uvicorn.Server:
     return uvicorn.Server(uvicorn.Config(tracked, ws="none", log_level="warning", timeout_graceful_shutdown=5))
 
 
-def _start(source: Source, state: GenerationState) -> Any:
+def _start(source: Source, state: Any) -> Any:
     if not SPAWNS:
         return Loader(source, force_model=source.name)
-    manager_class: Any = ModelManager
     try:
-        manager = manager_class(Loader(source), state, force_model=source.name)
+        manager = serving().ModelManager(Loader(source), state, force_model=source.name)
     except RuntimeError as error:  # what the model's process makes of any error
         raise OSError(error) from error
     manager.get_engine(source.name).model_id = source.name  # replies would add a revision to it
@@ -106,7 +102,7 @@ class _Checker:
         return prompt | stream | {"max_tokens": wanted, "generation_config": json.dumps({SETTINGS: settings})}
 
     def _count(self, messages: list[Any], tools: Any, chat_template_kwargs: dict[str, Any]) -> int:
-        turns = ChatCompletionHandler.get_processor_inputs_from_messages(messages, Modality.LLM)
+        turns = serving().ChatCompletionHandler.get_processor_inputs_from_messages(messages, serving().Modality.LLM)
         try:
             rendered = self.tokenizer.apply_chat_template(
                 turns, tools=tools, add_generation_prompt=True, **chat_template_kwargs

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.cli.serving import model_manager
 
 from anymoe.models.generate.loop import Decoder
 from anymoe.models.generate.sampling import Sampling, count_penalty
 from anymoe.models.generate.source import Source, context_length
+from anymoe.models.private import serving
 from anymoe.models.server.replies import find_stop
 from anymoe.models.server.templates import match_template
 
-SPAWNS = hasattr(model_manager, "ModelLoader")
+SPAWNS = serving().spawns
 SETTINGS = "anymoe"  # the entry of a request's generation config that holds all of its settings
 CONNECTED: set[str] = set()  # the requests whose client still waits. A spawned model is told by transformers
-_Base: Any = getattr(model_manager, "ModelLoader", model_manager.ModelManager)
+_Base: Any = serving().Loader
 
 
 class Loader(_Base):
@@ -31,7 +31,7 @@ class Loader(_Base):
         self.source = source
         super().__init__(**options)
 
-    def _load_model(self, *_: Any, **__: Any) -> Any:
+    def open_model(self) -> Any:
         try:
             tokenizer = self.source.tokenizer()
             model = self.source.model(tokenizer)
@@ -56,8 +56,6 @@ class Loader(_Base):
         return config, GenerationConfig()
 
     # The rest is for 5.17, where the loader is also the manager.
-    _load_processor = load_processor
-
     @staticmethod
     def process_model_name(name: str) -> str:
         return name

@@ -5,8 +5,8 @@ from typing import Any
 
 from jinja2 import TemplateError
 from transformers import PreTrainedConfig
-from transformers.cli.serving.utils import get_response_template
-from transformers.utils.chat_parsing.response_templates import load_response_template
+
+from anymoe.models.private import serving
 
 
 def match_template(tokenizer: Any, config: PreTrainedConfig) -> None:
@@ -15,14 +15,14 @@ def match_template(tokenizer: Any, config: PreTrainedConfig) -> None:
     A model with a template of its own then gets a format in which all but the special tokens is the answer's text.
     """
     family: Any = SimpleNamespace(config=config, model_type=config.model_type)  # 5.17 wants a model, others a config
-    if (known := get_response_template(tokenizer, family)) is None:
+    if (known := serving().get_response_template(tokenizer, family)) is None:
         return
     try:
         turns = [{"role": "user", "content": "Hello"}]
         prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
     except (TemplateError, TypeError, LookupError):  # it needs more than this, so nothing can be told
         return
-    if not load_response_template(known).start_anchor_re.search(prompt):
+    if not serving().load_response_template(known).start_anchor_re.search(prompt):
         content = {"repeats": True, "join": "", "content_args": {"strip": False}}
         if special := [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]:
             content["close"] = special

@@ -1,0 +1,104 @@
+"""The names that transformers and accelerate do not promise to keep. The server's are looked up when it is used."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Collection
+from types import SimpleNamespace
+from typing import Any
+
+from accelerate.hooks import ModelHook, add_hook_to_module
+from torch import nn
+from transformers.quantizers import HfQuantizer
+from transformers.utils import cached_file
+
+from anymoe.private import require
+
+
+def _name(path: str, known: Collection[str] = ()) -> str:
+    """The last name of the path. `known` has those that no class holds, such as keywords and objects' attributes."""
+    if (name := path.rpartition(".")[2]) not in known:
+        require(path)
+    return name
+
+
+ExpertsInterface: Any = require("transformers.integrations.moe:ExpertsInterface")
+default_gate = require("transformers.integrations.moe:_default_apply_gate")
+GATE = _name("transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate")
+EXPERTS_IMPLEMENTATION = _name("transformers:PreTrainedConfig._experts_implementation")
+Llama4TextExperts: Any = require("transformers.models.llama4.modeling_llama4:Llama4TextExperts")
+Llama4TextMoe: Any = require("transformers.models.llama4.modeling_llama4:Llama4TextMoe")
+
+
+def post_expert_norm(module: Any) -> Any:
+    """Only the families that have such a norm define it."""
+    name, kind = "_apply_post_expert_norm", type(module)
+    return getattr(module, name, None) or require(f"{kind.__module__}:{kind.__name__}.{name}")
+
+
+# A `device_map` leaves two attributes on a module: its hook, and the forward that it found.
+_hooked = vars(add_hook_to_module(nn.Identity(), ModelHook()))
+HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook", _hooked)
+OLD_FORWARD = _name("accelerate.hooks:add_hook_to_module._old_forward", _hooked)
+
+ATTENTION_FUNCTIONS = require("transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS")
+ATTENTION_IMPLEMENTATION = _name("transformers:PreTrainedConfig._attn_implementation")
+next_arguments = operator.attrgetter(_name("transformers:GenerationMixin._update_model_kwargs_for_generation"))
+
+Concatenate: Any = require("transformers.core_model_loading:Concatenate")
+ConversionOps: Any = require("transformers.core_model_loading:ConversionOps")
+MergeModulelist: Any = require("transformers.core_model_loading:MergeModulelist")
+WeightConverter: Any = require("transformers.core_model_loading:WeightConverter")
+WeightRenaming: Any = require("transformers.core_model_loading:WeightRenaming")
+rename_source_key = require("transformers.core_model_loading:rename_source_key")
+get_device = require("transformers.integrations.accelerate:get_device")
+IGNORED_IF_STORED = _name("transformers:PreTrainedModel._keys_to_ignore_on_load_unexpected")
+IS_QUANTIZED = "_is_quantized"  # on a config. We only remove it, so a release need not have it
+
+_keywords = inspect.signature(require("transformers.utils.hub:cached_files")).parameters
+_quiet = ("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors")
+file_or_none = functools.partial(
+    cached_file, **{_name(f"transformers.utils.hub:cached_files.{name}", _keywords): False for name in _quiet}
+)
+
+require("transformers.core_model_loading:WeightRenaming.rename_source_key")
+require("transformers.quantizers:HfQuantizer._process_model_before_weight_loading")
+require("transformers.quantizers:HfQuantizer.update_weight_conversions")
+
+
+class InformedQuantizer(HfQuantizer):
+    """Has in `loading` the model, the checkpoint's files and the device map, before any weight is read."""
+
+    def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
+        self.loading = model, context["checkpoint_files"], context["device_map"]
+
+
+@functools.cache
+def serving() -> SimpleNamespace:
+    """The parts of transformers' server. A subclass of `Loader` defines `open_model` and `load_processor`."""
+    manager = "transformers.cli.serving.model_manager"
+    spawns = hasattr(require(manager), "ModelLoader")  # 5.17 has a thread, and its manager does the loading
+    loader = f"{manager}:{'ModelLoader' if spawns else 'ModelManager'}"
+    hooks = ("load_processor", "load_config") if spawns else ("_load_processor", "process_model_name", "get_gen_models")
+    for hook in ("_load_model", *hooks):
+        require(f"{loader}.{hook}")
+    base: Any = require(loader)
+
+    class Loader(base):
+        def _load_model(self, *_: Any, **__: Any) -> Any:
+            return self.open_model()
+
+        def _load_processor(self, *_: Any, **__: Any) -> Any:
+            return self.load_processor()
+
+    return SimpleNamespace(
+        spawns=spawns,
+        Loader=Loader,
+        ModelManager=require(f"{manager}:ModelManager"),
+        ChatCompletionHandler=require("transformers.cli.serving.chat_completion:ChatCompletionHandler"),
+        build_server=require("transformers.cli.serving.server:build_server"),
+        GenerationState=require("transformers.cli.serving.utils:GenerationState"),
+        Modality=require("transformers.cli.serving.utils:Modality"),
+        get_response_template=require("transformers.cli.serving.utils:get_response_template"),
+        load_response_template=require("transformers.utils.chat_parsing.response_templates:load_response_template"),
+    )
