@@ -1,10 +1,13 @@
 import copy
+import importlib
+import logging
 
 import pytest
 import torch
 import transformers
 from accelerate import cpu_offload
 from torch.testing import assert_close
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 
 import anymoe
 
@@ -92,6 +95,33 @@ def test_a_multimodal_model_generates_on_anymoe(tiny_config, calls):
     assert_close(anymoe.patch(model).generate(TOKENS, **options).logits, expected, **CLOSE)
     assert len(calls) == 3
     assert set(model.get_experts_implementation().values()) == {"anymoe"}
+
+
+@pytest.fixture
+def logged(caplog):
+    """The warnings of the `anymoe` logger, as in a process that has patched nothing yet."""
+    importlib.import_module("anymoe.models.patch")._log_once.cache_clear()
+    return lambda: [text for name, level, text in caplog.record_tuples if (name, level) == ("anymoe", logging.WARNING)]
+
+
+def test_an_unknown_norm_is_logged_once_for_its_class(tiny, logged):
+    model = tiny("mixtral", num_hidden_layers=2)
+    model.model.norm, model.ours = torch.nn.LayerNorm(32), anymoe.nn.RMSNorm(32)
+    anymoe.patch(model)
+    for layer in model.model.layers:
+        layer.input_layernorm = GemmaRMSNorm(32)
+    anymoe.patch(model, norms=False)
+    assert logged() == []
+    anymoe.patch(anymoe.patch(model))
+    assert [text.partition(",")[0] for text in logged()] == ["anymoe does not know the code of GemmaRMSNorm"]
+
+
+@pytest.mark.parametrize(("family", "name"), [("mixtral", "MixtralExperts"), ("llama4_text", "SparseLlama4Experts")])
+def test_an_unknown_gate_is_logged_once_for_its_class(tiny, logged, family, name):
+    anymoe.patch(tiny(family))
+    assert logged() == []
+    anymoe.patch(anymoe.patch(tiny(family, hidden_act="mish", num_hidden_layers=2)), norms=False)(TOKENS)
+    assert [text.partition(",")[0] for text in logged()] == [f"anymoe does not know the gate of {name}"]
 
 
 def test_a_dense_model_is_refused(tiny):

@@ -7,6 +7,7 @@ the source of its methods, and any other is left as it is.
 import ast
 import functools
 import inspect
+import re
 import textwrap
 from types import CodeType, MethodType
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from anymoe.models.private import OLD_FORWARD
+from anymoe.nn.norm import RMSNorm
 from anymoe.ops.arguments import FLOATS
 from anymoe.ops.norm import WIDEST, rms_norm
 
@@ -116,6 +118,12 @@ def _subclass(stock: type, eps: str, promotes: bool) -> type:
 
 def _blank(stock: type) -> nn.Module:
     return object.__new__(_fused_class(stock) or stock)
+
+
+def unfused_norm(module: nn.Module) -> bool:
+    """Whether this goes by the name of an RMSNorm, and runs code that is not ours."""
+    named = any(re.search("rms.*norm", kind.__name__, re.IGNORECASE) for kind in type(module).__mro__)
+    return named and not isinstance(module, _Fused | RMSNorm)
 
 
 def replace_norm(module: Any) -> None:

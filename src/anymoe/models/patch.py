@@ -1,5 +1,7 @@
 """Moves a transformers model onto anymoe, wholly or not at all."""
 
+import functools
+import logging
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +12,10 @@ from transformers import PreTrainedModel
 from anymoe.formats import Packed
 from anymoe.models import llama4
 from anymoe.models.interface import NAME, PRECISION, on_interface, projections
-from anymoe.models.norms import replace_norm
+from anymoe.models.norms import replace_norm, unfused_norm
 from anymoe.models.private import EXPERTS_IMPLEMENTATION
 from anymoe.nn.experts import Experts
+from anymoe.nn.stacks import layout_of
 from anymoe.ops.arguments import wants_fp8
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,7 +50,18 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> 
             setattr(module.config, EXPERTS_IMPLEMENTATION, NAME)
         elif norms:
             replace_norm(module)
+            if unfused_norm(module):
+                _log_once(type(module), "code", "it is not replaced")
+    for module in found.values():
+        if (layout := layout_of(module)) and callable(layout.activation):
+            _log_once(type(module), "gate", "the gate runs unfused between the two matrix products")
     return model
+
+
+@functools.cache
+def _log_once(kind: type, part: str, outcome: str) -> None:
+    message = "anymoe does not know the %s of %s, so %s: the results are the same, but slower"
+    logging.getLogger("anymoe").warning(message, part, kind.__name__, outcome)
 
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
