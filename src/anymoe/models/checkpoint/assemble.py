@@ -21,13 +21,13 @@ _KNOWN = {
 }
 
 
-class _Source(NamedTuple):
+class _Matrix(NamedTuple):
     weight: Weight
     expert: int | None  # which of the weight's matrices, if it is a stack
 
 
 @dataclass
-class Projection:
+class Assembly:
     """A stack of experts or, with E=1, the weight of an `nn.Linear`."""
 
     name: str
@@ -37,7 +37,7 @@ class Projection:
     format: str | None = None  # None leaves it in the model's dtype
     parts: int = 1  # gate and up may be stored apart
     order: Tensor | None = None  # the stored row for each of the model's, if they differ
-    sources: dict[tuple[int, int], _Source] = field(default_factory=dict)  # by expert and part
+    sources: dict[tuple[int, int], _Matrix] = field(default_factory=dict)  # by expert and part
 
     @property
     def attribute(self) -> str:
@@ -68,7 +68,7 @@ class Projection:
         for place in range(E) if expert is None else [expert]:
             if place >= E or (place, part) in self.sources:
                 raise ValueError(f"has {weight.name}, for which the {E} experts of {self.name} have no place")
-            self.sources[place, part] = _Source(weight, place if len(shape) == 3 else None)
+            self.sources[place, part] = _Matrix(weight, place if len(shape) == 3 else None)
 
     def check_complete(self) -> None:
         for expert in range(self.shape[0]):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from anymoe.formats.codes import FORMATS
-from anymoe.models.checkpoint.assemble import Projection, expert_number
+from anymoe.models.checkpoint.assemble import Assembly, expert_number
 from anymoe.models.checkpoint.files import Weight
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
@@ -16,8 +16,8 @@ from anymoe.models.private import Concatenate, MergeModulelist, WeightConverter,
 HIDDEN = "read_by_anymoe"
 
 
-class _Route(NamedTuple):
-    """The way from a name in the files to one in the model."""
+class _Destination(NamedTuple):
+    """Where in the model a weight of the files goes, and by which conversion."""
 
     target: str
     converter: Any
@@ -33,19 +33,19 @@ def _expert_by_expert() -> list[WeightConverter]:
     ]
 
 
-class Plan:
+class Manifest:
     """Who reads what. Its errors are worded to follow the checkpoint's name.
 
     Attributes:
-        projections: what we read, by name in the model: all experts, and the quantized `nn.Linear`s.
+        assemblies: what we read, by name in the model: all experts, and the quantized `nn.Linear`s.
         decoded: the other quantized weights, by name in the model. transformers loads them, and asks for their values.
         renamed: what transformers is to see in place of some keys of the files.
         shapes: of all that transformers loads.
     """
 
     def __init__(self, model: Any, weights: list[Weight], conversions: list[Any], quantize: str | None) -> None:
-        self.projections: dict[str, Projection] = {}
-        self.decoded: dict[str, list[tuple[Weight, _Route]]] = {}
+        self.assemblies: dict[str, Assembly] = {}
+        self.decoded: dict[str, list[tuple[Weight, _Destination]]] = {}
         self.renamed: dict[str, str] = {}
         self._model, self._state = model, model.state_dict()
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
@@ -55,68 +55,68 @@ class Plan:
         for name, module in found.items():
             transposed = getattr(module, "is_transposed", True)  # Llama 4 has no such flag
             for key in (f"{name}.{attribute}" for attribute in projections(module)):
-                self.projections[key] = Projection(key, module, self._state[key], transposed)
+                self.assemblies[key] = Assembly(key, module, self._state[key], transposed)
         if all(getattr(module, "is_concatenated", True) for module in found.values()):
             self._converters += _expert_by_expert()
 
         others = defaultdict(list)
         for weight in weights:
-            route = self._route(weight.name)
-            if route.target in self.projections:
-                self._add_experts(weight, route)
-            elif route.target in self._state:
-                others[route.target].append((weight, route))
+            destination = self._destination(weight.name)
+            if destination.target in self.assemblies:
+                self._add_experts(weight, destination)
+            elif destination.target in self._state:
+                others[destination.target].append((weight, destination))
             elif weight.quantized:  # of a layer that the model leaves out, such as DeepSeek's for drafting tokens
                 self._show(weight)
         for target, group in others.items():
             if self._state[target].is_floating_point() and any(weight.quantized for weight, _ in group):
                 self._add_other(target, group)
-        for projection in self.projections.values():
-            projection.check_complete()
-            projection.format = _format(projection, quantize)
-        self.shapes = {key: tensor.shape for key, tensor in self._state.items() if key not in self.projections}
+        for assembly in self.assemblies.values():
+            assembly.check_complete()
+            assembly.format = _format(assembly, quantize)
+        self.shapes = {key: tensor.shape for key, tensor in self._state.items() if key not in self.assemblies}
 
     def decode(self, target: str) -> dict[str, Tensor]:
         """The values that transformers would have for `target`, and any split from it, were they not quantized."""
         group = self.decoded[target]
         if not (converter := copy.deepcopy(group[0][1].converter)):
             return {target: group[0][0].decode()}
-        for weight, route in group:
-            converter.add_tensor(target, weight.name, route.pattern, weight.decode)
+        for weight, destination in group:
+            converter.add_tensor(target, weight.name, destination.pattern, weight.decode)
         return converter.convert(target, model=self._model, config=self._model.config)
 
-    def _route(self, name: str) -> _Route:
+    def _destination(self, name: str) -> _Destination:
         """As transformers finds it."""
         prefix = self._model.base_model_prefix
         target, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._state)
         if target not in self._state and name in self._state:
-            return _Route(name, None, None)
-        return _Route(target, next((c for c in self._converters if pattern in c.source_patterns), None), pattern)
+            return _Destination(name, None, None)
+        return _Destination(target, next((c for c in self._converters if pattern in c.source_patterns), None), pattern)
 
-    def _add_experts(self, weight: Weight, route: _Route) -> None:
-        target, converter, pattern = route
+    def _add_experts(self, weight: Weight, destination: _Destination) -> None:
+        target, converter, pattern = destination
         expert = None
         if pattern and ("*" in pattern or r"\d" in pattern):
             expert, names = expert_number(weight.name), converter.target_patterns
             # ERNIE numbers its text experts and its vision experts as one list.
-            count = self.projections[target].shape[0]
+            count = self.assemblies[target].shape[0]
             which = min(expert // count, len(names) - 1)
             target, expert = target.replace(names[0], names[which]), expert - which * count
         part = converter.source_patterns.index(pattern) if converter else 0
-        self.projections[target].add(weight, converter, part, expert)
+        self.assemblies[target].add(weight, converter, part, expert)
         self._hide(weight)
 
-    def _add_other(self, target: str, group: list[tuple[Weight, _Route]]) -> None:
-        module, (weight, route) = self._model.get_submodule(target.rpartition(".")[0]), group[0]
+    def _add_other(self, target: str, group: list[tuple[Weight, _Destination]]) -> None:
+        module, (weight, destination) = self._model.get_submodule(target.rpartition(".")[0]), group[0]
         tied = self._model.all_tied_weights_keys
         is_linear = type(module) is nn.Linear and target.endswith(".weight")
-        if is_linear and not route.converter and target not in (*tied, *tied.values()):
-            self.projections[target] = Projection(target, module, self._state[target])
-            self.projections[target].add(weight, None, 0, None)
+        if is_linear and not destination.converter and target not in (*tied, *tied.values()):
+            self.assemblies[target] = Assembly(target, module, self._state[target])
+            self.assemblies[target].add(weight, None, 0, None)
             return self._hide(weight)
         self.decoded[target] = group
-        for weight, route in group:
-            weight.check(weight.shape if route.converter else self._state[target].shape)
+        for weight, destination in group:
+            weight.check(weight.shape if destination.converter else self._state[target].shape)
             self._show(weight)
 
     def _hide(self, weight: Weight) -> None:
@@ -129,12 +129,12 @@ class Plan:
             self.renamed[codes.key] = weight.name
 
 
-def _format(projection: Projection, quantize: str | None) -> str | None:
+def _format(assembly: Assembly, quantize: str | None) -> str | None:
     """A stack has one format, so it is decoded if its maker has left only some of its experts unquantized."""
-    weights = [weight for weight, _ in projection.sources.values()]
+    weights = [weight for weight, _ in assembly.sources.values()]
     if not quantize:
         return weights[0].scheme.format if weights[0].scheme and all(w.quantized for w in weights) else None
-    multiple, width = FORMATS[quantize].multiple, projection.shape[2]
+    multiple, width = FORMATS[quantize].multiple, assembly.shape[2]
     if width % multiple:
-        raise ValueError(f"has rows of {width} in {projection.name}, but {quantize} needs a multiple of {multiple}")
+        raise ValueError(f"has rows of {width} in {assembly.name}, but {quantize} needs a multiple of {multiple}")
     return quantize

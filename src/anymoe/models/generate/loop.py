@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.models.generate.cuda_graph import NoGraph, record
-from anymoe.models.generate.static_cache import Step, find_cache
+from anymoe.models.generate.static_cache import DecodeStep, find_cache
 from anymoe.models.private import ATTENTION_IMPLEMENTATION, next_arguments
 
 SMALLEST, STRIDE = 256, 4096  # the cache's capacity doubles from the one to the other, then grows by the other
@@ -28,7 +28,7 @@ class Decoder:
         self.model, self.group = model, group
         self.graphs = graphs and on_gpu(model)
         self._generate = model.generate
-        self._steps: dict[int, tuple[Step, Callable[[], Tensor]]] = {}
+        self._steps: dict[int, tuple[DecodeStep, Callable[[], Tensor]]] = {}
 
     def generate(self, input_ids: Tensor, *, streamer: Any = None, **options: Any) -> Tensor:
         """The prompt [1,T] with its answer. The options are those of transformers' `generate`, beams aside."""
@@ -97,14 +97,14 @@ class Decoder:
         arguments = next_arguments(model)(out, arguments, model.config.is_encoder_decoder)
         return out.logits[:, -1], arguments
 
-    def _enter(self, arguments: dict[str, Any], length: int) -> tuple[Step, Callable[[], Tensor]]:
+    def _enter(self, arguments: dict[str, Any], length: int) -> tuple[DecodeStep, Callable[[], Tensor]]:
         """A recorded step that holds these `length` tokens and has room for more. Attention pays for all the room."""
         capacity = max(SMALLEST, 1 << length.bit_length()) if length < STRIDE else (length // STRIDE + 1) * STRIDE
         if capacity not in self._steps:
             if first := not self._steps:
                 self._check_placement()
             self._steps = {size: kept for size, kept in self._steps.items() if size <= STRIDE}
-            step = Step(self.model, arguments, capacity)
+            step = DecodeStep(self.model, arguments, capacity)
             self._steps[capacity] = step, record(step, self.model.device, check=first)
         self._steps[capacity][0].load(arguments, length)
         return self._steps[capacity]

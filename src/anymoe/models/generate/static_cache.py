@@ -26,7 +26,7 @@ _FEW_HEADS, _LONG = 8, 2048  # where attention in pieces pays: on an H200, 1.3x 
 _PIECE = 256  # divides every capacity
 
 
-class Step:
+class DecodeStep:
     """Feeds `token` [1,1] to the model, advances a cache of `capacity` tokens, and returns the logits [1,V].
 
     Args:
