@@ -44,8 +44,16 @@ SIZES = {"num_experts": 4, "num_experts_per_tok": 2, "hidden_size": 8, "intermed
         (json.dumps({"hidden_size": 8}), "n_routed_experts"),
         (json.dumps(SIZES | {"hidden_size": "8"}), "hidden_size is '8'"),
         (json.dumps(SIZES | {"num_experts_per_tok": 5}), "5 of 4 experts"),
+        (json.dumps(SIZES | {"hidden_size": 10**9}), "hidden_size is 1000000000, but must be at most"),
+        (json.dumps(SIZES | {"num_experts": 10**9}), "num_experts is 1000000000, but must be at most"),
+        (json.dumps(SIZES | {"n_group": 2, "topk_group": 0}), "topk_group is 0"),
+        (json.dumps(SIZES | {"n_group": 3, "topk_group": 1}), "1 of 3 equal groups of 4"),
+        (json.dumps(SIZES | {"routed_scaling_factor": 10**400}), "too large"),
+        (json.dumps(SIZES | {"text_config": [1]}), "list"),
+        ("[" * 100_000, "at most 32 deep"),
         (json.dumps(SIZES | {"hidden_act": "mish"}), "'mish'"),
     ],
+    ids=lambda value: str(value)[-30:],
 )
 def test_a_bad_folder(tmp_path, text, words):
     if text:

@@ -3,13 +3,13 @@
 A config.json is read as plain JSON: that is quick, and needs no code for the model.
 """
 
-import json
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from anymoe.activation import Activation
+from anymoe.limits import read_model_config
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,11 @@ PRESETS = {
     "granite-1b": Shape(1024, 512, 32, 8, routing=_RENORMALIZED),
 }
 
+TOP_K_KEYS = ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_topk", "moe_k", "top_k_experts")
 # Each family's spelling, the most specific first: `intermediate_size` is often that of the dense layers.
 _KEYS = {
     "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
-    "top_k": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_topk", "moe_k", "top_k_experts"),
+    "top_k": TOP_K_KEYS,
     "hidden": ("moe_latent_size", "d_model", "hidden_size"),
     "intermediate": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size"),
 }
@@ -79,13 +80,12 @@ def find_shape(name_or_folder: str | os.PathLike[str]) -> Shape:
         raise ValueError(f"{name!r} is neither a folder nor a preset; the presets are {', '.join(PRESETS)}")
     file = Path(name, "config.json") if os.path.isdir(name) else Path(name)
     try:
-        config = json.loads(file.read_bytes())
-        if not isinstance(config, dict):
-            raise ValueError("it holds no JSON object")
-        return _read(config | (config.get("text_config") or {}) | (config.get("ffn_config") or {}))
+        config = read_model_config(file)
     except OSError as error:
-        raise ValueError(f"cannot read {file}: {error.strerror}") from None
-    except (ValueError, TypeError) as error:
+        raise ValueError(f"cannot read {file}: {error.strerror}" if error.strerror else str(error)) from None
+    try:
+        return _read(config | (config.get("text_config") or {}) | (config.get("ffn_config") or {}))
+    except (ValueError, TypeError, OverflowError) as error:
         raise ValueError(f"cannot take a model's shape from {file}: {error}") from None
 
 
@@ -118,6 +118,9 @@ def _read(config: dict[str, Any]) -> Shape:
         "scale": float(config.get("routed_scaling_factor") or 1),
     }
     if (config.get("n_group") or 1) > 1 and config.get("topk_method") != "greedy":
-        routing |= {"groups": config["n_group"], "top_groups": config.get("topk_group")}
+        groups, chosen = _size(config, ("n_group",)), _size(config, ("topk_group",))
+        if sizes["experts"] % groups or chosen > groups:
+            raise ValueError(f"it chooses {chosen} of {groups} equal groups of {sizes['experts']} experts")
+        routing |= {"groups": groups, "top_groups": chosen}
         routing |= {"group_score": "top2" if sigmoid else "max"}
     return Shape(**sizes, activation=activation, selection_bias=sigmoid, routing=routing)

@@ -118,9 +118,10 @@ def test_an_unknown_norm_is_logged_once_for_its_class(tiny, logged):
 
 @pytest.mark.parametrize(("family", "name"), [("mixtral", "MixtralExperts"), ("llama4_text", "SparseLlama4Experts")])
 def test_an_unknown_gate_is_logged_once_for_its_class(tiny, logged, family, name):
-    anymoe.patch(tiny(family))
+    anymoe.patch(tiny(family), norms=False)
     assert logged() == []
-    anymoe.patch(anymoe.patch(tiny(family, hidden_act="mish", num_hidden_layers=2)), norms=False)(TOKENS)
+    model = tiny(family, hidden_act="mish", num_hidden_layers=2)
+    anymoe.patch(anymoe.patch(model, norms=False), norms=False)(TOKENS)
     assert [text.partition(",")[0] for text in logged()] == [f"anymoe does not know the gate of {name}"]
 
 

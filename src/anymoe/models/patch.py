@@ -51,17 +51,17 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> 
         elif norms:
             replace_norm(module)
             if unfused_norm(module):
-                _log_once(type(module), "code", "it is not replaced")
+                _log_once(type(module).__name__, "code", "it is not replaced")
     for module in found.values():
         if (layout := layout_of(module)) and callable(layout.activation):
-            _log_once(type(module), "gate", "the gate runs unfused between the two matrix products")
+            _log_once(type(module).__name__, "gate", "the gate runs unfused between the two matrix products")
     return model
 
 
 @functools.cache
-def _log_once(kind: type, part: str, outcome: str) -> None:
+def _log_once(kind: str, part: str, outcome: str) -> None:
     message = "anymoe does not know the %s of %s, so %s: the results are the same, but slower"
-    logging.getLogger("anymoe").warning(message, part, kind.__name__, outcome)
+    logging.getLogger("anymoe").warning(message, part, kind, outcome)
 
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:

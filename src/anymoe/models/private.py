@@ -51,15 +51,17 @@ MergeModulelist: Any = require("transformers.core_model_loading:MergeModulelist"
 WeightConverter: Any = require("transformers.core_model_loading:WeightConverter")
 WeightRenaming: Any = require("transformers.core_model_loading:WeightRenaming")
 rename_source_key = require("transformers.core_model_loading:rename_source_key")
+get_model_conversion_mapping = require("transformers.conversion_mapping:get_model_conversion_mapping")
 get_device = require("transformers.integrations.accelerate:get_device")
 IGNORED_IF_STORED = _name("transformers:PreTrainedModel._keys_to_ignore_on_load_unexpected")
+IGNORED_IF_MISSING = _name("transformers:PreTrainedModel._keys_to_ignore_on_load_missing")
 IS_QUANTIZED = "_is_quantized"  # on a config. We only remove it, so a release need not have it
 
-_keywords = inspect.signature(require("transformers.utils.hub:cached_files")).parameters
+cached_files = require("transformers.utils.hub:cached_files")
+_keywords = inspect.signature(cached_files).parameters
 _quiet = ("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors")
-file_or_none = functools.partial(
-    cached_file, **{_name(f"transformers.utils.hub:cached_files.{name}", _keywords): False for name in _quiet}
-)
+_off: dict[str, Any] = {_name(f"transformers.utils.hub:cached_files.{name}", _keywords): False for name in _quiet}
+file_or_none: Any = functools.partial(cached_file, **_off)
 
 require("transformers.core_model_loading:WeightRenaming.rename_source_key")
 require("transformers.quantizers:HfQuantizer._process_model_before_weight_loading")

@@ -17,12 +17,20 @@ from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from anymoe.formats import Packed
-from anymoe.models import private
 from anymoe.models.checkpoint.assemble import Assembly
 from anymoe.models.checkpoint.files import list_weights
 from anymoe.models.checkpoint.manifest import HIDDEN, Manifest
 from anymoe.models.checkpoint.schemes import SCHEMES, UNUSED_KEYS
 from anymoe.models.interface import NAME, on_anymoe, on_interface
+from anymoe.models.private import (
+    HOOK,
+    IGNORED_IF_STORED,
+    IS_QUANTIZED,
+    ConversionOps,
+    InformedQuantizer,
+    WeightRenaming,
+    get_device,
+)
 from anymoe.nn.linear import PackedLinear
 from anymoe.ops.arguments import FLOATS
 
@@ -36,7 +44,7 @@ class PackedConfig(QuantizationConfigMixin):
     quantize: str | None = None
 
 
-class _Rename(private.WeightRenaming):
+class _Rename(WeightRenaming):
     """By a table: a large model has more keys than one pattern could list."""
 
     table: dict[str, str]
@@ -45,7 +53,7 @@ class _Rename(private.WeightRenaming):
         return self.table.get(source_key, source_key), None
 
 
-class _Decode(private.ConversionOps):
+class _Decode(ConversionOps):
     """Runs last on a weight that transformers has read as codes, and gives it the values instead."""
 
     def __init__(self, manifest: Manifest) -> None:
@@ -58,7 +66,7 @@ class _Decode(private.ConversionOps):
 
 
 @register_quantizer(NAME)
-class Quantizer(private.InformedQuantizer):
+class Quantizer(InformedQuantizer):
     """`from_pretrained` loads all else and leaves the assemblies on the meta device. Then `fill` reads them."""
 
     quantization_config: PackedConfig
@@ -94,7 +102,7 @@ class Quantizer(private.InformedQuantizer):
             setattr(module, attribute, assembly.blank)  # no longer in the state dict, but `_init_weights` finds it
             module.register_buffer(_PROXY + attribute, _proxy(assembly.empty()), persistent=False)
         ignored = {f"{HIDDEN}$", UNUSED_KEYS} if config.scheme else {f"{HIDDEN}$"}
-        setattr(model, private.IGNORED_IF_STORED, {*(getattr(model, private.IGNORED_IF_STORED) or ()), *ignored})
+        setattr(model, IGNORED_IF_STORED, {*(getattr(model, IGNORED_IF_STORED) or ()), *ignored})
         rename = _Rename(HIDDEN, HIDDEN)
         rename.table = self.manifest.renamed
         return [rename, *weight_conversions]
@@ -108,7 +116,7 @@ class Quantizer(private.InformedQuantizer):
             return
         offloaded = {"disk"} if set(map(str, device_map.values())) <= {"cpu", "disk"} else {"cpu", "disk"}
         for name in self.manifest.assemblies:
-            if (device := str(private.get_device(device_map, name))) in offloaded:
+            if (device := str(get_device(device_map, name))) in offloaded:
                 raise ValueError(
                     f"device_map puts {name} on {device!r}, but packed models cannot be offloaded: "
                     'give it more memory or more GPUs, or pass device_map="cpu"'
@@ -154,7 +162,7 @@ class Quantizer(private.InformedQuantizer):
                 part.hf_quantizer = self  # type: ignore[assignment]
                 if not any(assembly.format for assembly in assemblies):
                     self.remove_quantization_config(part)
-                    vars(part.config).pop(private.IS_QUANTIZED, None)
+                    vars(part.config).pop(IS_QUANTIZED, None)
 
 
 def _proxy(weight: Tensor | Packed) -> Tensor:
@@ -179,6 +187,6 @@ def _put(model: nn.Module, assembly: Assembly, weight: Tensor | Packed) -> None:
             module.register_forward_pre_hook(_check_implementation)
     else:
         layer = PackedLinear(weight, module.bias, assembly.blank.dtype).train(module.training)
-        if hook := getattr(module, private.HOOK, None):  # which moves its inputs, under a device map
+        if hook := getattr(module, HOOK, None):  # which moves its inputs, under a device map
             add_hook_to_module(layer, hook)
         model.set_submodule(assembly.name.rpartition(".")[0], layer)

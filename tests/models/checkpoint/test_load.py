@@ -69,13 +69,6 @@ def test_a_cut_file_is_an_error(folder):
         anymoe.load(folder)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_config_that_transformers_cannot_parse_is_named(folder, encoding):
-    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding)
-    with pytest.raises(OSError, match=r"/config\.json must be JSON, saved as UTF-8 without a byte order mark"):
-        anymoe.load(folder)
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_generation_config_counts_however_it_was_saved(folder, encoding):
     file = folder / "generation_config.json"

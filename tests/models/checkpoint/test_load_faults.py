@@ -95,7 +95,7 @@ def test_a_cut_or_missing_shard_is_named(sample, tiny, tmp_path, packed):
     with pytest.raises(FileNotFoundError, match=shard.name):
         anymoe.load(folder)
     (folder / "model.safetensors.index.json").write_text('{"metadata": {')
-    with pytest.raises(OSError, match="damaged or incomplete index"):
+    with pytest.raises(OSError, match=r"index\.json must be JSON, but is damaged or incomplete"):
         anymoe.load(folder)
 
 

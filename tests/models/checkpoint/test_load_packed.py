@@ -124,7 +124,7 @@ def test_a_multimodal_model_with_the_scheme_in_its_text_config(tiny_config, tmp_
 
 
 TEXT = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-TEXT |= {"num_key_value_heads": 2, "moe_intermediate_size": 48}
+TEXT |= {"num_key_value_heads": 2, "moe_intermediate_size": 48, "num_experts_per_tok": 2}
 VISION = {"hidden_size": 16, "num_heads": 2, "depth": 1, "patch_size": 2, "num_hidden_layers": 4}
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 6, 4]}}
 
@@ -134,7 +134,11 @@ ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_se
     [
         ("Qwen3VLMoe", ROPE | {"num_experts": 4}, "experts"),
         # Two sets of experts in one list, and routers that transformers transposes
-        ("Ernie4_5_VLMoe", ROPE | {"moe_num_experts": 2, "moe_intermediate_size": [48, 16]}, r"experts|gate\.weight$"),
+        (
+            "Ernie4_5_VLMoe",
+            ROPE | {"moe_num_experts": 2, "moe_k": 2, "moe_intermediate_size": [48, 16]},
+            r"experts|gate\.weight$",
+        ),
         (
             "Inkling",
             {"n_routed_experts": 4, "head_dim": 2, "swa_head_dim": 2},

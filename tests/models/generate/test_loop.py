@@ -133,7 +133,7 @@ def test_where_a_graph_would_be_wrong_it_decodes_without_and_says_so_once(
     if reason == "several places":
         model.register_buffer("offloaded", torch.empty(1, device="meta"))
     elif reason == "takes no mask":
-        monkeypatch.setitem(static_cache.ALL_ATTENTION_FUNCTIONS, "other", static_cache.ALL_ATTENTION_FUNCTIONS["sdpa"])
+        monkeypatch.setitem(static_cache.ATTENTION_FUNCTIONS, "other", static_cache.ATTENTION_FUNCTIONS["sdpa"])
         model.config._attn_implementation = "other"
     elif reason == "cannot hold":
         monkeypatch.setattr(static_cache, "_GROWING", ())

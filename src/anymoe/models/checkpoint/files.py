@@ -3,16 +3,18 @@
 import functools
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from anymoe.formats import Packed
 from anymoe.formats.codes import FORMATS
+from anymoe.limits import open_safetensors
 from anymoe.models.checkpoint.schemes import Scheme
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
@@ -35,15 +37,6 @@ class Entry(NamedTuple):
             return self.file.get_tensor(self.key)
         with safe_open(self.path, "pt") as file:  # without a map, a slice costs as much as the whole
             return file.get_slice(self.key)[expert].clone()
-
-
-def open_file(path: str) -> Any:
-    if not os.path.isfile(path):
-        raise FileNotFoundError(f"{path} is missing, but the checkpoint's index lists it")
-    try:
-        return safe_open(path, "pt", backend="pread")
-    except SafetensorError as error:
-        raise OSError(f"{path} is a damaged or incomplete safetensors file: {error}") from error
 
 
 @dataclass
@@ -134,12 +127,13 @@ class Weight:
 
     @staticmethod
     def _expect(entry: Entry, dtypes: Sequence[str], *shapes: tuple[int, ...]) -> None:
+        see = f"(see {os.path.basename(entry.path)})"
         if entry.shape not in shapes:
             got, needed = list(entry.shape), list(shapes[0])
-            raise ValueError(f"has weights of the wrong shape: {entry.key} is {got} and must be {needed}")
+            raise ValueError(f"has weights of the wrong shape: {entry.key} is {got} and must be {needed} {see}")
         if entry.dtype not in dtypes:
-            needed_types = " or ".join(dtypes)
-            raise ValueError(f"has weights of the wrong type: {entry.key} is {entry.dtype} and must be {needed_types}")
+            types = " or ".join(dtypes)
+            raise ValueError(f"has weights of the wrong type: {entry.key} is {entry.dtype} and must be {types} {see}")
 
 
 def dense(weight: Tensor | Packed, dtype: torch.dtype) -> Tensor:
@@ -153,15 +147,34 @@ def _parts_pattern(scheme: Scheme) -> re.Pattern[str]:
     return re.compile(rf"(.*?(?:weight|_proj))(?:_weight)?({suffixes})")
 
 
-def list_weights(paths: Iterable[str], scheme: Scheme | None) -> list[Weight]:
-    """Everything in the files, from their headers alone. The files stay open while the weights live."""
-    weights: dict[str, Weight] = {}
-    for path in paths:
-        file = open_file(path)
+def _list_tensors(path: str) -> Iterator[Entry]:
+    if path.endswith(".safetensors"):
+        file = open_safetensors(path)
         for key in file.keys():  # noqa: SIM118
-            part = _parts_pattern(scheme).fullmatch(key) if scheme else None
-            name, suffix = part.groups() if part else (key, "")
             header = file.get_slice(key)
-            entry = Entry(key, header.get_dtype(), tuple(header.get_shape()), path, file)
-            weights.setdefault(name, Weight(name, scheme)).entries[suffix] = entry
+            yield Entry(key, header.get_dtype(), tuple(header.get_shape()), path, file)
+        return
+    try:  # only the shapes: transformers reads a pickle's values
+        tensors = torch.load(path, map_location="meta", weights_only=True)
+        yield from (Entry(key, "", tuple(tensor.shape), path, None) for key, tensor in tensors.items())
+    except Exception as error:
+        raise OSError(f"{path} is damaged, or holds more than tensors: {error}") from error
+
+
+def list_weights(paths: Iterable[str], scheme: Scheme | None, index: dict[str, str] | None = None) -> list[Weight]:
+    """Everything in the files, from their headers alone. The files stay open while the weights live.
+
+    Of a tensor that is in several files, the last counts, as it does for transformers. `index` must agree.
+    """
+    weights: dict[str, Weight] = {}
+    repeated = {}
+    for entry in chain.from_iterable(map(_list_tensors, paths)):
+        part = _parts_pattern(scheme).fullmatch(entry.key) if scheme else None
+        name, suffix = part.groups() if part else (entry.key, "")
+        if suffix in (entries := weights.setdefault(name, Weight(name, scheme)).entries):
+            repeated[entry.key] = entry.path
+        entries[suffix] = entry
+    for key, path in repeated.items():
+        if index and index.get(key, path) != path:
+            raise OSError(f"{path} holds a second {key}, but the index says that it is in {index[key]}")
     return list(weights.values())

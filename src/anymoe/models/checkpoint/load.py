@@ -3,30 +3,24 @@
 import copy
 import functools
 import inspect
-import json
 import os
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from huggingface_hub.errors import StrictDataclassError
-from safetensors import SafetensorError
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from anymoe.formats.codes import find_format
-from anymoe.models.checkpoint.files import open_file
+from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config
+from anymoe.models.checkpoint.files import list_weights
+from anymoe.models.checkpoint.fit import check_fit, check_report
+from anymoe.models.checkpoint.folder import HUB_ARGUMENTS, Folder, blaming
 from anymoe.models.checkpoint.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
-from anymoe.models.patch import find_experts, patch
-from anymoe.models.private import file_or_none
+from anymoe.models.patch import patch
 from anymoe.models.quantizer import PackedConfig
-from anymoe.nn.stacks import ADAPTER
 
-_QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|zero_point|g_idx)$")
-_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_EXPANDED = {"fp8": "block FP8", "mxfp4": "MXFP4"}  # the methods that transformers can expand, and their tensors' names
 # These make transformers read or cut the experts itself.
 _RIVAL_ARGUMENTS = ("quantization_config", "distributed_config", "tp_plan", "tp_size", "device_mesh", "gguf_file")
 
@@ -50,7 +44,7 @@ def load(
 
     Raises:
         OSError: the model cannot be found or read.
-        ValueError: it has no experts that anymoe can run, is quantized in another way, or lacks some of its weights.
+        ValueError: it has no experts that anymoe can run, is quantized in another way, or does not fit its config.
     """
     source = os.path.expanduser(name_or_folder)
     arguments = {"trust_remote_code": False, "use_safetensors": True} | from_pretrained_arguments
@@ -68,23 +62,27 @@ def load(
     shard = None if mesh is None else _take_sharding(mesh, arguments)
 
     # All that the config can tell is checked before any weights are downloaded.
-    config = read_config(source, arguments)
-    scheme = _read_scheme(source, config, quantize, arguments)
-    model_class = _saved_class(config)
-    _check_config(source, config, model_class, arguments["trust_remote_code"])
-    if ours := bool(scheme or quantize or shard):
+    folder = Folder(source, arguments)
+    config = read_config(folder, arguments)
+    scheme, expands = _read_scheme(folder, config, quantize, arguments)
+    loader, empty = build_empty(folder.name("config.json"), config, arguments["trust_remote_code"])
+    if arguments.get("generation_config") is None:
+        check_generation_config(folder)
+    folder.read("adapter_config.json")  # which transformers reads if PEFT is installed
+    given = arguments
+    if ours := bool((scheme and not expands) or quantize or shard):
         packing = PackedConfig(scheme=scheme, quantize=None if scheme else quantize)
         arguments = _through_quantizer(config, packing, arguments)
 
-    generation = _read_generation_config(source, arguments)
-    model, report = _from_pretrained(model_class or AutoModelForCausalLM, source, arguments)
-    _check_complete(source, report)
-    if generation and model.can_generate():
-        model.generation_config = model.generation_config.from_dict(generation)
+    # All that the headers can tell is checked before any weights are read.
+    if not given.get("gguf_file") and _check_weights(folder, config, empty, scheme, ours, given):
+        arguments |= {"force_download": False}  # they are fresh
+    model, report = _from_pretrained(loader, folder, arguments)
+    check_report(source, report)
     if not ours:
         return patch(model)
     quantizer = model.hf_quantizer
-    _check_complete(source, report | {"mismatched_keys": quantizer.mismatched(model)})
+    check_report(source, report | {"mismatched_keys": quantizer.mismatched(model)})
     if not shard:
         quantizer.fill(model, None)
         return patch(model)
@@ -92,15 +90,27 @@ def load(
     return model
 
 
-def _check_config(source: str, config: PreTrainedConfig, model_class: Any, trusted: bool) -> None:
-    """Builds the model without weights."""
-    build = model_class or functools.partial(AutoModelForCausalLM.from_config, trust_remote_code=trusted)
-    try:
-        with torch.device("meta"):
-            model = build(copy.deepcopy(config))
-    except KeyError as error:  # an activation or a kind of rotary embedding, for instance
-        raise ValueError(f"{source} has a config that names {error}, which transformers does not know") from error
-    find_experts(model)
+def _check_weights(
+    folder: Folder, config: PreTrainedConfig, empty: Any, scheme: str | None, ours: bool, arguments: dict[str, Any]
+) -> bool:
+    """Whether there are any. If not, transformers says which files it looked for."""
+    paths, index = folder.weights(arguments, getattr(config, "transformers_weights", None))
+    if not paths or (not paths[0].endswith(".safetensors") and arguments.get("weights_only") is False):
+        return False
+    extra = [str(path) for path in map(folder.find, getattr(type(config), "extra_files", ())) if path]
+    if not (weights := list_weights(paths + extra, SCHEMES.get(scheme or ""), index)):
+        raise OSError(f"{paths[0]} holds no tensors, but must hold the model's weights")
+    cut = "num_hidden_layers" in arguments or _cut(folder, config)
+    check_fit(folder.source, empty, weights, arguments.get("key_mapping"), ours=ours, cut=cut)
+    return True
+
+
+def _cut(folder: Folder, config: PreTrainedConfig) -> bool:
+    """Whether the caller's arguments, or a config of their own, ask for fewer layers than config.json has."""
+    saved = folder.read("config.json") or {}
+    text = saved["text_config"] if isinstance(saved.get("text_config"), dict) else saved
+    layers, wanted = text.get("num_hidden_layers"), getattr(config.get_text_config(), "num_hidden_layers", None)
+    return not saved or (isinstance(layers, int) and isinstance(wanted, int) and wanted < layers)
 
 
 def _take_sharding(mesh: DeviceMesh, arguments: dict[str, Any]) -> Callable[..., Any]:
@@ -124,7 +134,7 @@ def _through_quantizer(config: PreTrainedConfig, packing: PackedConfig, argument
         if arguments.get(name) is not None:
             raise ValueError(f"{name} is given, but cannot be combined with packed weights, quantize or mesh")
     if not isinstance(arguments.get("config"), PreTrainedConfig):  # then the overrides are in the config already
-        kept = ("dtype", "torch_dtype", "device_map", "trust_remote_code", "use_safetensors", *_HUB_ARGUMENTS)
+        kept = ("dtype", "torch_dtype", "device_map", "trust_remote_code", "use_safetensors", *HUB_ARGUMENTS)
         arguments = {name: value for name, value in arguments.items() if name in kept or not hasattr(config, name)}
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config(decoder=True)):
@@ -132,108 +142,39 @@ def _through_quantizer(config: PreTrainedConfig, packing: PackedConfig, argument
     return arguments | {"config": config, "quantization_config": packing}
 
 
-def _from_pretrained(loader: Any, source: str, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _from_pretrained(loader: Any, folder: Folder, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    source, readable = folder.source, folder.readable()
     try:
-        return loader.from_pretrained(source, output_loading_info=True, ignore_mismatched_sizes=True, **arguments)
-    except SafetensorError as error:  # which does not say of which file
-        if config := _find_file(source, "config.json", arguments):
-            for path in sorted(Path(config).parent.glob("*.safetensors")):
-                open_file(str(path))
-        raise OSError(f"{source} has a damaged or incomplete safetensors file: {error}") from error
-    except json.JSONDecodeError as error:  # config.json has been read already
-        raise OSError(f"{source} has a damaged or incomplete index of its shards: {error}") from error
+        model, report = loader.from_pretrained(
+            readable, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
+        )
     except RuntimeError as error:
         if "conversion of the weights" not in str(error):  # transformers gives this fault no type of its own
             raise
         raise ValueError(f"{source} has weights that do not fit together: see CONVERSION in the report") from error
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.name_or_path == readable:
+            part.name_or_path = part.config.name_or_path = source
+    return model, report
 
 
-def _find_file(source: str, name: str, arguments: dict[str, Any]) -> str | None:
-    return file_or_none(source, name, **{key: arguments[key] for key in _HUB_ARGUMENTS if key in arguments})
-
-
-def read_config(source: str, arguments: dict[str, Any]) -> PreTrainedConfig:
-    """The config that `from_pretrained` would use with these arguments."""
-    if isinstance(given := arguments.get("config"), PreTrainedConfig):
-        return given
-    if os.path.isfile(source):
-        raise NotADirectoryError(f"{source} is a file, but must be the checkpoint's folder")
-    local = os.path.isdir(source)
-    if not local and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
-        raise FileNotFoundError(f"{source!r} is neither a folder nor a hub name like 'owner/model'")
-    if local and not given:
-        folder = os.path.join(source, arguments.get("subfolder", ""))
-        if not os.path.isfile(os.path.join(folder, "config.json")):
-            raise FileNotFoundError(f"{source} has no config.json, so it is not a transformers checkpoint")
-        check_json(folder, "config.json")
-    # The rest may override the config's fields, as they do in `from_pretrained`.
-    skipped = ("config", "dtype", "torch_dtype", "quantization_config")
-    overrides = {name: value for name, value in arguments.items() if name not in skipped}
-    try:
-        return AutoConfig.from_pretrained(given or source, **overrides)
-    except (StrictDataclassError, AttributeError) as error:  # the second is for an unknown dtype
-        raise ValueError(f"{source} has a config that transformers refuses: {error}") from error
-    except OSError as error:
-        if local or given:
-            raise
-        raise OSError(f"{source} is not a folder, and cannot be read from the hub: {error}") from error
-
-
-def _read_generation_config(source: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    """transformers passes over a `generation_config.json` that it cannot parse, and so loses the end tokens."""
-    path = Path(source, arguments.get("subfolder", ""), "generation_config.json")
-    if arguments.get("generation_config") is not None or not path.is_file():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (TypeError, ValueError) as error:
-        raise OSError(f"{path} must be JSON, with an object of settings: {error}") from error
-
-
-def check_json(folder: str, pattern: str) -> None:
-    """Name a file that transformers cannot parse, and the cause. It gives at most one of the two."""
-    for path in sorted(Path(folder).glob(pattern)):
-        try:
-            json.loads(path.read_text("utf-8"))
-        except ValueError as error:
-            raise OSError(f"{path} must be JSON, saved as UTF-8 without a byte order mark: {error}") from error
-
-
-def _saved_class(config: PreTrainedConfig) -> Any:
-    """The class that wrote the checkpoint, if transformers has it. An auto class may drop a head or a vision tower."""
-    model_class = getattr(transformers, config.architectures[0], None) if config.architectures else None
-    return model_class if model_class and type(config) is model_class.config_class else None
-
-
-def _read_scheme(source: str, config: PreTrainedConfig, quantize: str | None, arguments: dict[str, Any]) -> str | None:
-    """How the files are packed. None also where the caller has asked transformers to expand them."""
-    saved, named = declared(config), source
-    if not saved and (path := _find_file(source, "hf_quant_config.json", arguments)):
-        saved, named = read_modelopt_file(path), f"by its hf_quant_config.json, {source}"
-    expands = getattr(arguments.get("quantization_config"), "dequantize", False)
-    if not saved or (expands and saved.get("quant_method") in ("fp8", "mxfp4")):
-        return None
-    scheme = find_scheme(named, saved)
+def _read_scheme(
+    folder: Folder, config: PreTrainedConfig, quantize: str | None, arguments: dict[str, Any]
+) -> tuple[str | None, bool]:
+    """How the files are packed, and whether the caller has asked transformers to expand them."""
+    with blaming(named := folder.name("config.json")):
+        saved = declared(config)
+    if not saved and (path := folder.find("hf_quant_config.json")):
+        saved, named = read_modelopt_file(path), str(path)
+    if not saved:
+        return None, False
+    with blaming(named):
+        if (
+            getattr(arguments.get("quantization_config"), "dequantize", False)
+            and saved.get("quant_method") in _EXPANDED
+        ):
+            return _EXPANDED[saved["quant_method"]], True
+        scheme = find_scheme(saved)
     if quantize not in (None, SCHEMES[scheme].format):
-        raise ValueError(f"quantize is {quantize!r}, but must be left out, since {source} is already in {scheme}")
-    return scheme
-
-
-def _check_complete(source: str, report: dict[str, Any]) -> None:
-    """transformers fills what it does not find with random numbers, and drops scales that it does not expect."""
-    faults = {
-        "holds adapters, which must be in a file of their own, as anymoe.nn.save_adapters writes it": [
-            key for key in report["unexpected_keys"] if key.endswith(f".{ADAPTER}.down_a")
-        ],
-        "has quantized weights that its config does not declare": [
-            key for key in report["unexpected_keys"] if _QUANTIZER_KEY.search(key)
-        ],
-        "has weights of the wrong shape": [
-            f"{key} is {list(got)} and must be {list(needed)}" for key, got, needed in report["mismatched_keys"]
-        ],
-        "lacks weights": list(report["missing_keys"]),
-    }
-    for fault, keys in faults.items():
-        if keys:
-            more = f" and {len(keys) - 3} more" if len(keys) > 3 else ""
-            raise ValueError(f"{source} {fault}: {', '.join(sorted(keys)[:3])}{more}")
+        raise ValueError(f"quantize is {quantize!r}, but must be left out: {folder.source} is already in {scheme}")
+    return scheme, False

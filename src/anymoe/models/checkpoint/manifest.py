@@ -2,35 +2,18 @@
 
 import copy
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from anymoe.formats.codes import FORMATS
 from anymoe.models.checkpoint.assemble import Assembly, expert_number
 from anymoe.models.checkpoint.files import Weight
+from anymoe.models.checkpoint.fit import Destination, Destinations
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
-from anymoe.models.private import Concatenate, MergeModulelist, WeightConverter, WeightRenaming, rename_source_key
 
 HIDDEN = "read_by_anymoe"
-
-
-class _Destination(NamedTuple):
-    """Where in the model a weight of the files goes, and by which conversion."""
-
-    target: str
-    converter: Any
-    pattern: str | None
-
-
-def _expert_by_expert() -> list[WeightConverter]:
-    """Quantizing tools work on `nn.Linear`s, and so write these names even for families that store stacks."""
-    gate, up, down = (rf"\.experts\.\d+\.{name}_proj\.weight$" for name in ("gate", "up", "down"))
-    return [
-        WeightConverter([gate, up], ".experts.gate_up_proj", [MergeModulelist(0), Concatenate(1)]),
-        WeightConverter(down, ".experts.down_proj", [MergeModulelist(0)]),
-    ]
 
 
 class Manifest:
@@ -45,23 +28,19 @@ class Manifest:
 
     def __init__(self, model: Any, weights: list[Weight], conversions: list[Any], quantize: str | None) -> None:
         self.assemblies: dict[str, Assembly] = {}
-        self.decoded: dict[str, list[tuple[Weight, _Destination]]] = {}
+        self.decoded: dict[str, list[tuple[Weight, Destination]]] = {}
         self.renamed: dict[str, str] = {}
-        self._model, self._state = model, model.state_dict()
-        self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
-        self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
+        find = Destinations(model, conversions, ours=True)
+        self._model, self._state = model, find.state
 
-        found = find_experts(model)
-        for name, module in found.items():
+        for name, module in find_experts(model).items():
             transposed = getattr(module, "is_transposed", True)  # Llama 4 has no such flag
             for key in (f"{name}.{attribute}" for attribute in projections(module)):
                 self.assemblies[key] = Assembly(key, module, self._state[key], transposed)
-        if all(getattr(module, "is_concatenated", True) for module in found.values()):
-            self._converters += _expert_by_expert()
 
         others = defaultdict(list)
         for weight in weights:
-            destination = self._destination(weight.name)
+            destination = find(weight.name)
             if destination.target in self.assemblies:
                 self._add_experts(weight, destination)
             elif destination.target in self._state:
@@ -85,15 +64,7 @@ class Manifest:
             converter.add_tensor(target, weight.name, destination.pattern, weight.decode)
         return converter.convert(target, model=self._model, config=self._model.config)
 
-    def _destination(self, name: str) -> _Destination:
-        """As transformers finds it."""
-        prefix = self._model.base_model_prefix
-        target, pattern = rename_source_key(name, self._renamings, self._converters, prefix, self._state)
-        if target not in self._state and name in self._state:
-            return _Destination(name, None, None)
-        return _Destination(target, next((c for c in self._converters if pattern in c.source_patterns), None), pattern)
-
-    def _add_experts(self, weight: Weight, destination: _Destination) -> None:
+    def _add_experts(self, weight: Weight, destination: Destination) -> None:
         target, converter, pattern = destination
         expert = None
         if pattern and ("*" in pattern or r"\d" in pattern):
@@ -106,7 +77,7 @@ class Manifest:
         self.assemblies[target].add(weight, converter, part, expert)
         self._hide(weight)
 
-    def _add_other(self, target: str, group: list[tuple[Weight, _Destination]]) -> None:
+    def _add_other(self, target: str, group: list[tuple[Weight, Destination]]) -> None:
         module, (weight, destination) = self._model.get_submodule(target.rpartition(".")[0]), group[0]
         tied = self._model.all_tied_weights_keys
         is_linear = type(module) is nn.Linear and target.endswith(".weight")

@@ -1,10 +1,11 @@
 """Tells from a checkpoint's config how its maker has packed and named the weights."""
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig
+
+from anymoe.limits import read_json
 
 
 class Scheme(NamedTuple):
@@ -35,17 +36,15 @@ def declared(config: PreTrainedConfig) -> dict[str, Any] | None:
     return next((dict(saved) for part in parts if (saved := getattr(part, "quantization_config", None))), None)
 
 
-def read_modelopt_file(path: str) -> dict[str, Any] | None:
+def read_modelopt_file(path: Path) -> dict[str, Any] | None:
     """hf_quant_config.json, in the form that config.json has. None if it says that the weights are not quantized."""
-    try:
-        saved = json.loads(Path(path).read_text("utf-8-sig"))
-        fields = {"quant_method": "modelopt", **saved.get("quantization", saved)}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise OSError(f"{path} is not modelopt's JSON object: {error}") from error
-    return fields if fields.get("quant_algo", True) else None
+    saved = read_json(path)
+    if not isinstance(fields := saved.get("quantization", saved), dict):
+        raise OSError(f"{path} has a quantization that is {fields!r}, but must be an object")
+    return {"quant_method": "modelopt", **fields} if fields.get("quant_algo", True) else None
 
 
-def find_scheme(source: str, saved: dict[str, Any]) -> str:
+def find_scheme(saved: dict[str, Any]) -> str:
     """The key in `SCHEMES` for a `quantization_config`.
 
     Lists of ignored layers are not read: makers spell them in many ways, and the tensors tell the same without doubt.
@@ -70,7 +69,7 @@ def find_scheme(source: str, saved: dict[str, Any]) -> str:
         if len(kinds) == 1 and (name := f"compressed-tensors {kinds[0]}") in SCHEMES:
             return name
         detail = f" ({' and '.join(kinds) or 'no config_groups'})"
-    raise ValueError(f"{source} is quantized with {method}{detail}, but anymoe reads only {', '.join(SCHEMES)}")
+    raise ValueError(f"the model is quantized with {method}{detail}, but anymoe reads only {', '.join(SCHEMES)}")
 
 
 def _compressed_kinds(saved: dict[str, Any]) -> list[str]:

@@ -11,10 +11,15 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from anymoe.models.checkpoint.load import check_json, load, read_config
+from anymoe.limits import TOKENIZER, read_bytes, read_json, read_model_config
+from anymoe.models.checkpoint.config import read_config
+from anymoe.models.checkpoint.folder import Folder, blaming
+from anymoe.models.checkpoint.load import load
 from anymoe.nn.adapters import load_adapters, open_adapters
 
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+_TOKENIZER_FILES = ["tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"]
+_TOKENIZER_FILES += ["vocab.json", "tekken.json", "merges.txt", "chat_template.jinja"]
 
 
 @dataclass(frozen=True)
@@ -29,17 +34,21 @@ class Source:
     graphs: bool = True
 
     def config(self) -> PreTrainedConfig:
-        return read_config(os.path.expanduser(self.name), {"trust_remote_code": self.trust_remote_code})
+        return read_config(Folder(os.path.expanduser(self.name), {}), {"trust_remote_code": self.trust_remote_code})
 
     def tokenizer(self) -> Any:
-        source = os.path.expanduser(self.name)
-        try:  # cleaning up would take the spaces from before an answer's punctuation
+        folder = Folder(os.path.expanduser(self.name), {})
+        if config := folder.find("config.json"):  # which the tokenizer reads too
+            read_model_config(config)
+        files = {name: path for name in _TOKENIZER_FILES if (path := folder.find(name))}
+        for name, path in files.items():
+            read_json(path, TOKENIZER) if name.endswith(".json") else read_bytes(path, TOKENIZER[0])
+        with blaming(f"cannot make a tokenizer from {', '.join(files) or 'the files'} of {self.name}"):
             tokenizer = AutoTokenizer.from_pretrained(
-                source, trust_remote_code=self.trust_remote_code, clean_up_tokenization_spaces=False
+                folder.readable(),
+                trust_remote_code=self.trust_remote_code,
+                clean_up_tokenization_spaces=False,  # which would take the spaces from before an answer's punctuation
             )
-        except ValueError as error:
-            check_json(source, "*token*.json")
-            raise ValueError(f"cannot make a tokenizer from the files of {self.name}: {error}") from error
         if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():  # what transformers makes of no files
             raise FileNotFoundError(f"{self.name} has no tokenizer files")
         return tokenizer

@@ -1,0 +1,92 @@
+"""Bounds on the files that we read, far above any real model's. A file is held to them before it costs memory."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+MIB = 1 << 20
+SETTINGS = (32 * MIB, 500_000)  # the most bytes and values in a config
+INDEX = (128 * MIB, 1_000_000)
+TOKENIZER = (128 * MIB, 4_000_000)
+DEPTH = 32
+HEADER_BYTES, HEADER_SHARE = 4 * MIB, 16  # a safetensors file's header may be this long, or this part of the file
+
+# By the keys that families use for them. transformers builds lists of these lengths as it reads a config.
+_MOST = {
+    re.compile(r"layers$|^n_layer$|^depths?$"): 1 << 9,
+    re.compile(r"(experts|heads|^num_labels)$"): 1 << 14,
+    re.compile(r"(hidden|intermediate|latent|^vocab)_size$|head_dim$|^d_model$"): 1 << 24,
+}
+_POSITIVE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+
+
+def read_bytes(path: Path, most: int) -> bytes:
+    if path.exists() and not path.is_file():  # a pipe or a device has no size, and may have no end
+        raise OSError(f"{path} is not a regular file, but must be one")
+    if (size := path.stat().st_size) > most:
+        raise OSError(f"{path} has {size:,} bytes, but must have at most {most // MIB} MiB")
+    return path.read_bytes()
+
+
+def read_json(path: Path, limits: tuple[int, int] = SETTINGS) -> dict[str, Any]:
+    """The file's object. It may be in UTF-8, 16 or 32, with or without a byte order mark."""
+    data, nesting = read_bytes(path, limits[0]), f"{path} must be JSON that nests at most {DEPTH} deep"
+    if sum(map(data.count, b",[{")) > limits[1]:
+        raise OSError(f"{path} must be JSON of at most {limits[1]:,} values")
+    try:
+        content = json.loads(data)
+    except RecursionError:
+        raise OSError(nesting) from None
+    except ValueError as error:
+        raise OSError(f"{path} must be JSON, but is damaged or incomplete: {error}") from None
+    if not isinstance(content, dict):
+        raise OSError(f"{path} must be JSON with an object, but holds no JSON object")
+    level: list[Any] = [content]
+    for _ in range(DEPTH):
+        level = [v for x in level for v in (x.values() if type(x) is dict else x) if type(v) in (dict, list)]
+    if level:
+        raise OSError(nesting)
+    return content
+
+
+def read_model_config(path: Path) -> dict[str, Any]:
+    """A config.json whose sizes, and those of the configs within it, can be a model's."""
+    config = read_json(path)
+    for key, value in _integers(config):
+        for pattern, most in _MOST.items():
+            if value > most and pattern.search(key):
+                raise ValueError(f"{path}: {key} is {value}, but must be at most {most:,}")
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    for key in _POSITIVE:
+        if type(text.get(key)) is int and text[key] < 1:
+            raise ValueError(f"{path}: {key} is {text[key]}, but must be a positive integer")
+    return config
+
+
+def _integers(config: dict[str, Any]) -> Iterator[tuple[str, int]]:
+    """With their keys. Some families give a list, with a size for each layer."""
+    for key, value in config.items():
+        for item in value if type(value) is list else [value]:
+            if type(item) is dict:
+                yield from _integers(item)
+            elif type(item) is int:
+                yield key, item
+
+
+def open_safetensors(path: str | os.PathLike[str]) -> Any:
+    """Reads the header alone, and sees that the file holds just the bytes that it describes."""
+
+    damaged = f"{path} is a damaged or incomplete file, or not a safetensors file"
+    with open(path, "rb") as file:
+        size, most = int.from_bytes(file.read(8), "little"), max(HEADER_BYTES, os.path.getsize(path) // HEADER_SHARE)
+    if size > most:
+        raise OSError(f"{damaged}: its header claims {size:,} bytes, but must have at most {most:,}")
+    try:
+        return safe_open(path, "pt", backend="pread")
+    except SafetensorError as error:
+        raise OSError(f"{damaged}: {error}") from error
