@@ -53,6 +53,24 @@ def test_prints_the_greedy_answer_and_nothing_else(tmp_path, template, seen, cou
     assert re.search(rf"{count} tokens? on .+ tokens/s\n$", result.stderr)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_give_the_same_prompt_and_answer(tmp_path, encoding):
+    save_model(tmp_path, num_local_experts=4)
+    save_tokenizer(tmp_path, TEMPLATE + "\n")
+
+    def results():
+        chat = [{"role": "user", "content": "w1"}]
+        prompt = Source(str(tmp_path)).tokenizer().apply_chat_template(chat, tokenize=False)
+        return prompt, generate(tmp_path, "w1", "--max-new-tokens", 6).stdout
+
+    clean = results()
+    for file in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        file.write_text(file.read_text("utf-8"), encoding, newline="\r\n")
+    assert results() == clean
+    assert clean[0] == "user w1"
+    assert clean[1].strip()
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """A folder, and the model in it."""
@@ -184,6 +202,16 @@ def test_torchrun_shards_packed_experts_and_prints_one_answer(saved, ranks):
             lambda folder: (save_model(folder), (folder / "tokenizer_config.json").write_text("{")),
             "{folder}",
             "tokenizer_config.json must be JSON",
+        ),
+        (
+            lambda folder: (save_model(folder), (folder / "tokenizer.json").write_text("[" * 100_000)),
+            "{folder}",
+            "tokenizer.json must be JSON that nests",
+        ),
+        (
+            lambda folder: (save_model(folder), (folder / "tokenizer.json").write_text("{}")),
+            "{folder}",
+            "cannot make a tokenizer from tokenizer.json",
         ),
     ],
 )

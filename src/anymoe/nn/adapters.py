@@ -4,11 +4,11 @@ import os
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from anymoe.limits import open_safetensors
 from anymoe.nn.arguments import check_factor, check_sizes
+from anymoe.nn.saving import write_whole
 from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, layout_of, stacks_of
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # how `torch.compile` and checkpointing hold a module
@@ -74,8 +74,15 @@ class _Host(NamedTuple):
     device: torch.device
 
     @property
-    def adapter(self) -> nn.Module | None:
+    def adapter(self) -> Any:
         return getattr(self.module, ADAPTER, None)
+
+    def shapes(self, rank: int) -> dict[str, list[int]]:
+        """Of the tensors of an adapter of this rank."""
+        shapes: dict[str, list[int]] = {}
+        for name, (experts, outputs, inputs) in (("gate_up", self.gate_up), ("down", self.down)):
+            shapes |= {f"{name}_a": [experts, rank, inputs], f"{name}_b": [experts, outputs, rank]}
+        return shapes | {"scale": []}
 
     def new_adapter(self, rank: int, scale: float, dtype: torch.dtype) -> Adapter:
         return Adapter(self.gate_up, self.down, rank, scale, self.device, dtype)
@@ -96,6 +103,15 @@ def _hosts(model: nn.Module) -> dict[str, _Host]:
     return hosts
 
 
+def _check_unwrapped(model: nn.Module, hosts: dict[str, _Host], *wrappers: str) -> None:
+    """These average only the gradients of parameters that they have found, so each rank would train its own adapter."""
+    around = [module for module in model.modules() if {kind.__name__ for kind in type(module).__mro__} & {*wrappers}]
+    wrapped = {inner for module in around for inner in module.modules()}
+    for name, host in hosts.items():
+        if host.module in wrapped or any(hasattr(weight, "device_mesh") for weight in host.module.parameters()):
+            raise ValueError(f"{name} would not be kept equal on the ranks: add or load it before fully_shard or DDP")
+
+
 def add_adapters(
     model: nn.Module, rank: int, *, alpha: float | None = None, dtype: torch.dtype = torch.float32, freeze: bool = True
 ) -> None:
@@ -111,6 +127,7 @@ def add_adapters(
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
         raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype of 16 bits or more")
     hosts = _hosts(model)
+    _check_unwrapped(model, hosts, "FSDPModule", "DistributedDataParallel")
     for name, host in hosts.items():
         if host.adapter is not None:
             raise ValueError(f"{name} exists already; load_adapters replaces its values")
@@ -123,35 +140,65 @@ def add_adapters(
 
 
 def save_adapters(model: nn.Module, file: str | os.PathLike[str]) -> None:
-    """Write the adapters, and nothing else of the model, as one safetensors file. Under FSDP2 all ranks call it."""
-    tensors = {
-        f"{name}.{part}": (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).contiguous()
-        for name, host in _hosts(model).items()
+    """Write the adapters, and nothing else of the model, as one safetensors file. Under FSDP2 all ranks call it.
+
+    An older file is replaced only by a complete one that `load_adapters` would take.
+    """
+    hosts = _hosts(model)
+    held = {
+        f"{name}.{part}": tensor
+        for name, host in hosts.items()
         if host.adapter is not None
         for part, tensor in host.adapter.state_dict().items()
     }
-    if not tensors:
+    if not held:
         raise ValueError(f"{type(model).__name__} has no adapters to save; add_adapters gives it some")
-    try:
-        save_file(tensors, os.path.expanduser(file))
-    except SafetensorError as error:
-        raise OSError(f"cannot write {file}: {error}") from error
+    tensors = {key: (t.full_tensor() if hasattr(t, "full_tensor") else t).contiguous() for key, t in held.items()}
+    where = f"of the model, which is not saved to {file},"
+    _check_shapes(hosts, {key: list(tensor.shape) for key, tensor in tensors.items()}, where)
+    for key, tensor in tensors.items():
+        _check_values(key, tensor, where)
+    meshes = [tensor.device_mesh for tensor in held.values() if hasattr(tensor, "device_mesh")]
+    write_whole(tensors, file, meshes[0] if meshes else None)
 
 
 def open_adapters(file: str | os.PathLike[str]) -> Any:
     """Reads only the header, so a command can try the file before it loads a model."""
     if not os.path.isfile(path := os.path.expanduser(file)):
         raise FileNotFoundError(f"{file} is not a file, but must be one that save_adapters wrote")
-    try:
-        opened = safe_open(path, "pt")
-    except SafetensorError as error:
-        raise OSError(f"{file} is damaged, or not a safetensors file: {error}") from error
+    opened = open_safetensors(path)
     if not (keys := opened.keys()):
         raise ValueError(f"{file} is empty, but must be a file that save_adapters wrote")
     for key in keys:
         if key.split(".")[-2:-1] != [ADAPTER]:
             raise ValueError(f"{file} holds {key}, but must be a file that save_adapters wrote")
+        if (dtype := opened.get_slice(key).get_dtype()) not in ("BF16", "F16", "F32", "F64"):
+            raise ValueError(f"{key} in {file} is {dtype}, but must hold floats of 16 bits or more")
     return opened
+
+
+def _check_shapes(hosts: dict[str, _Host], shapes: dict[str, list[int]], where: str) -> None:
+    """Refuse tensors that are not whole adapters for these experts, or that leave out one of theirs."""
+    given: dict[str, dict[str, list[int]]] = {name: {} for name, host in hosts.items() if host.adapter is not None}
+    for key, shape in shapes.items():
+        name, _, part = key.rpartition(".")
+        if name not in hosts:
+            raise ValueError(f"{key} {where} has no place: this model's adapters have names like {min(hosts)}.down_a")
+        given.setdefault(name, {})[part] = shape
+    for name, parts in given.items():
+        host = hosts[name]
+        like = parts.get("down_a", []) if host.adapter is None else host.adapter.down_a.shape
+        needed = host.shapes(max(like[1], 1) if len(like) == 3 else 1)
+        for part in ("down_a", *needed, *parts):
+            if (got := parts.get(part, "missing")) != needed.get(part):
+                raise ValueError(f"{name}.{part} {where} is {got}, but must be {needed.get(part, 'absent')}")
+
+
+def _check_values(key: str, tensor: Tensor, where: str) -> None:
+    if not tensor.is_floating_point() or tensor.dtype.itemsize < 2:
+        raise ValueError(f"{key} {where} is {tensor.dtype}, but must hold floats of 16 bits or more")
+    if not tensor.float().isfinite().all():
+        raise ValueError(f"{key} {where} holds NaN or infinity as {tensor.dtype}, but must hold finite floats")
 
 
 def load_adapters(model: nn.Module, file: str | os.PathLike[str], *, freeze: bool = True) -> None:
@@ -159,29 +206,21 @@ def load_adapters(model: nn.Module, file: str | os.PathLike[str], *, freeze: boo
 
     `freeze` is as for `add_adapters`, and counts only where the model had no adapters.
     """
+    loaded = []
     with open_adapters(file) as opened:
-        saved = {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
-    for key, tensor in saved.items():
-        if not (tensor.is_floating_point() and tensor.float().isfinite().all()):
-            fault = "holds NaN or infinity" if tensor.is_floating_point() else f"is {tensor.dtype}"
-            raise ValueError(f"{key} in {file} {fault}, but must hold finite floats")
-    hosts, loaded = _hosts(model), []
-    if stray := [key for key in saved if key.rpartition(".")[0] not in hosts]:
-        raise ValueError(f"{file} holds {stray[0]}, but this model's adapters have names like {min(hosts)}.down_a")
-    for name, host in hosts.items():
-        state = {key.removeprefix(f"{name}."): saved[key] for key in saved if key.startswith(f"{name}.")}
-        adapter = host.adapter
-        if not state and adapter is None:  # only some layers were adapted
-            continue
-        if adapter is None:
-            like = state.get("down_a", torch.empty(0))
-            adapter = host.new_adapter(like.shape[1] if like.ndim == 3 else 1, 1.0, like.dtype)
-        needed = {part: list(tensor.shape) for part, tensor in adapter.state_dict().items()}
-        for part in needed | state:
-            got = list(state[part].shape) if part in state else "missing"
-            if got != needed.get(part):
-                raise ValueError(f"{name}.{part} in {file} is {got}, but must be {needed.get(part, 'absent')}")
-        loaded.append((host.module, adapter, state))
+        hosts, shapes = _hosts(model), {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
+        _check_shapes(hosts, shapes, f"in {file}")
+        _check_unwrapped(model, hosts, "FSDPModule")
+        new = {name: host for name, host in hosts.items() if host.adapter is None and f"{name}.scale" in shapes}
+        _check_unwrapped(model, new, "DistributedDataParallel")
+        for name, host in hosts.items():
+            if f"{name}.down_a" not in shapes:  # only some layers were adapted
+                continue
+            state = {part: opened.get_tensor(f"{name}.{part}") for part in host.shapes(1)}
+            adapter = host.adapter or host.new_adapter(state["down_a"].shape[1], 1.0, state["down_a"].dtype)
+            for part, tensor in adapter.state_dict().items():  # in the adapter's dtype, which may be narrower
+                _check_values(f"{name}.{part}", state[part].to(tensor.dtype), f"in {file}")
+            loaded.append((host.module, adapter, state))
 
     if freeze and all(host.adapter is None for host in hosts.values()):
         model.requires_grad_(False)
