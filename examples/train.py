@@ -13,7 +13,7 @@ import re
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
@@ -24,12 +24,14 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from anymoe.nn import MoE, RMSNorm
 from anymoe.parallel import shard_experts
 
 HEADS, EXPERTS = 4, 16
+GO_BACK = "move that step's folder away to resume from the one before"
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -123,8 +125,41 @@ def distribute(model: Model, device: torch.device, expert_ranks: int) -> None:
     fully_shard(model, mesh=mesh, mp_policy=policy)
 
 
+def first_not_finite(state: dict[str, Any]) -> str | None:
+    """The name of a tensor that holds NaN or infinity on some rank. All ranks get the same answer."""
+    tensors = dict(state["model"])
+    for name, moments in state["optimizer"]["state"].items():
+        tensors |= {f"{name}'s {kind}": moment for kind, moment in moments.items()}
+    shares = (tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in tensors.values())
+    device = next(iter(tensors.values())).device
+    finite = torch.stack([share.isfinite().all().to(device, torch.int32) for share in shares])
+    dist.all_reduce(finite, dist.ReduceOp.MIN)
+    return next((name for name, good in zip(tensors, finite.tolist(), strict=True) if not good), None)
+
+
+def save(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> None:
+    """Into a folder of its own, which counts only once every rank has written its part: `.metadata` comes last."""
+    state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    if name := first_not_finite(state):
+        raise FloatingPointError(f"{name} holds NaN or infinity, so {folder} is not written")
+    dcp.save(state, checkpoint_id=folder)
+
+
+def read_header(folder: Path) -> dict[str, torch.Size]:
+    """The shapes of a checkpoint's weights, having seen that its files are as long as its `.metadata` says."""
+    try:
+        metadata = dcp.FileSystemReader(folder).read_metadata()
+        entries, pieces = metadata.state_dict_metadata, metadata.storage_data.values()
+    except Exception as error:  # a damaged pickle can raise anything
+        raise typer.BadParameter(f"{folder / '.metadata'} is damaged ({error!r}): {GO_BACK}") from None
+    for piece in pieces:
+        if not (path := folder / piece.relative_path).is_file() or path.stat().st_size < piece.offset + piece.length:
+            raise typer.BadParameter(f"{path} is missing or cut short: {GO_BACK}")
+    return {key.removeprefix("model."): entry.size for key, entry in entries.items() if key.startswith("model.")}
+
+
 def resume(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> int:
-    """The step of the latest checkpoint, which is loaded. One that was cut short has no `.metadata`."""
+    """The step of the latest checkpoint, which is loaded. A save that never ended has no `.metadata`."""
     try:  # find out now, and not at the first save
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -133,11 +168,12 @@ def resume(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> int:
     names = (re.fullmatch(r"step-(\d{6,})", path.parent.name) for path in folder.glob("*/.metadata"))
     if done := max((int(name[1]) for name in names if name), default=0):
         latest, (weights, moments) = folder / f"step-{done:06}", get_state_dict(model, optimizer)
-        entries = dcp.FileSystemReader(latest).read_metadata().state_dict_metadata
-        saved = {key.removeprefix("model."): entry.size for key, entry in entries.items() if key.startswith("model.")}
-        if saved != {key: weight.shape for key, weight in weights.items()}:  # `load` would drop layers in silence
+        if read_header(latest) != {key: weight.shape for key, weight in weights.items()}:  # `load` would drop layers
             raise typer.BadParameter(f"{latest} holds a model of another --width or number of --layers")
-        dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=latest)
+        try:
+            dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=latest)
+        except dcp.CheckpointException as error:
+            raise typer.BadParameter(f"{latest} cannot be read: {GO_BACK}. {error}") from None
         set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     return done
 
@@ -190,8 +226,7 @@ def train(
             if rank == 0:
                 print(f"step {step}: loss {losses[step]:.4f}, gradient norm {norm:.4f}", flush=True)
         if checkpoints and (step % save_every == 0 or step == steps):
-            weights, moments = get_state_dict(model, optimizer)
-            dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=checkpoints / f"step-{step:06}")
+            save(checkpoints / f"step-{step:06}", model, optimizer)
     if not losses and rank == 0:
         print(f"{checkpoints} is already at step {done}: raise --steps to go on")
     return losses

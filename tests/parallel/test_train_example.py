@@ -3,8 +3,10 @@ import io
 import re
 import runpy
 import shutil
+import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -70,3 +72,68 @@ def test_bad_input_is_refused(tmp_path):
     (tmp_path / "short").write_text("fox")
     (tmp_path / "binary").write_bytes(bytes(range(256)))
     ranks.run(2, refuse, tmp_path)
+
+
+def damage(folder):
+    train(text=folder / "text", steps=2, save_every=1, checkpoints=folder)
+    latest = folder / "step-000002"
+    for name, spoil, message in [
+        ("__1_0.distcp", lambda data: data[:-1], r"step-000002/__1_0\.distcp is missing or cut short"),
+        (".metadata", lambda data: data[:100], r"step-000002/\.metadata is damaged"),
+        (".metadata", lambda data: b"", r"step-000002/\.metadata is damaged"),
+        ("__0_0.distcp", lambda data: bytes(len(data)), "step-000002 cannot be read"),
+    ]:
+        whole = (latest / name).read_bytes()
+        overwrite(latest / name, spoil(whole))
+        with pytest.raises(typer.BadParameter, match=message):
+            train(text=folder / "text", steps=3, checkpoints=folder)
+        overwrite(latest / name, whole)
+
+    def diverge(optimizer, closure=None, usual=torch.optim.AdamW.step):
+        usual(optimizer)
+        if dist.get_rank() == 1 and optimizer.param_groups[0]["lr"]:  # PyTorch makes the state by a step of size 0
+            optimizer.param_groups[0]["params"][-1].data.to_local()[0] = torch.nan
+
+    with (
+        mock.patch.object(torch.optim.AdamW, "step", diverge),
+        pytest.raises(FloatingPointError, match=r"head\.1\.weight"),
+    ):
+        train(text=folder / "text", steps=3, checkpoints=folder)
+    assert not (folder / "step-000003").exists()
+
+
+def overwrite(path, data):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        path.write_bytes(data)
+    dist.barrier()
+
+
+def test_a_damaged_checkpoint_is_named_and_a_diverged_model_is_not_saved(tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    ranks.run(2, damage, tmp_path)
+
+
+def die_saving(folder, victim):
+    """The system kills the victim when it has written 10,000 bytes of its part."""
+    import resource
+
+    train(text=folder / "text", steps=1, checkpoints=folder)
+    if dist.get_rank() == victim:
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    with pytest.raises(RuntimeError):  # gloo's, for the lost rank
+        train(text=folder / "text", steps=2, checkpoints=folder)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_killed_during_a_save_costs_only_that_save(tmp_path, victim):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    ranks.run(2, die_saving, tmp_path, victim, dies=[victim])
+    assert (tmp_path / "step-000002" / f"__{victim}_0.distcp").stat().st_size == 10_000
+    unbroken = ranks.run(2, train, text=tmp_path / "text", steps=3)[0]
+    assert list(ranks.run(2, train, text=tmp_path / "text", steps=2, checkpoints=tmp_path)[0]) == [2]
+    resumed = ranks.run(2, train, text=tmp_path / "text", steps=3, checkpoints=tmp_path)[0]
+    assert resumed == {3: pytest.approx(unbroken[3], abs=1e-5)}
