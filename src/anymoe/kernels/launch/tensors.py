@@ -11,8 +11,6 @@ import torch
 
 from anymoe.private.torch import make_subclass
 
-_NOTHING = torch.empty(0, device="meta")
-
 
 @dataclass(eq=False)
 class Buffer:
@@ -42,7 +40,7 @@ class Traced(torch.Tensor):
 
     @classmethod
     def make(cls, **fields: Any) -> "Traced":
-        tensor = make_subclass(cls, _NOTHING)
+        tensor = make_subclass(cls, torch.empty(0, device="meta"))
         vars(tensor).update(fields)
         return tensor
 
