@@ -28,10 +28,9 @@ import triton.language as tl
 
 from anymoe import check
 from anymoe.cli.check import launch_operators
-from anymoe.shapes import PRESETS, Shape
+from anymoe.shapes import PRESETS
 
-SHAPES = {**PRESETS, "wide-rows": Shape(16384, 64, 4, 2)}  # no preset is wide enough for `norm_sums_kernel`
-MODELS = {"qwen3-30b": 4096, "gpt-oss-20b": 512, "llama4-maverick-tp4": 16384, "wide-rows": 512}  # and their tokens
+MODELS = {"qwen3-30b": 4096, "gpt-oss-20b": 512, "llama4-maverick-tp4": 16384}  # and their tokens
 OVERRUNS = Path(__file__).parents[2] / "tests/check/inductor/overruns.py"
 WIDTH = 2**20
 LAST_SAFE = 2**31 // WIDTH  # rows
@@ -94,7 +93,7 @@ def shared_memory(model):
         [metadata] = (path for file, path in files.items() if file.endswith(".json"))
         loaded[name].add(json.loads(Path(metadata).read_text())["shared"])
 
-    launch = partial(launch_operators, SHAPES[model], MODELS[model], "bfloat16")
+    launch = partial(launch_operators, PRESETS[model], MODELS[model], "bfloat16")
     with ThreadPoolExecutor() as pool:
         report = pool.submit(checked, launch)
         triton.knobs.runtime.kernel_load_end_hook.add(note)

@@ -28,6 +28,7 @@ from anymoe.kernels import tiles
 from anymoe.kernels.device import current_target
 from anymoe.kernels.gemm import hopper
 from anymoe.kernels.tiles import Tile
+from anymoe.ops.backend import forget_plans
 from anymoe.shapes import Shape
 
 # Qwen3-30B's and DeepSeek-V3's experts, but fewer of them, each with as many rows as in training.
@@ -59,7 +60,9 @@ def forced(field, tile):
     target = current_target()
     entry = {target.name: tiles.tiles_of(target)._replace(**{field: tile})}
     with mock.patch.dict(tiles.TILES, entry), mock.patch.object(hopper, "ENABLED", False):
+        forget_plans()
         yield
+    forget_plans()
 
 
 def problems(field, sizes):

@@ -3,8 +3,8 @@
     git worktree add /tmp/before e6d33cf
     python benchmarks/ops/host.py --baseline /tmp/before --out benchmarks/data/host.json
 
-The host's time is the time to enqueue a call on an idle GPU: the median of many, taken in turns. The GPU's time, from
-CUDA graphs, and the peak of memory show what else differs. `--part` runs some parts only, as to compile side by side.
+The host's time is the time to enqueue a call on an idle GPU: the median of many, taken in turns. The kernels' own
+time and the peak of memory show what else differs. `--part` runs some parts only, as to compile side by side.
 """
 
 import importlib
@@ -95,13 +95,21 @@ def peak_mib(call):
     return round((torch.cuda.max_memory_allocated() - before) / 2**20, 2)
 
 
-def on_the_gpu(calls, eager=False):
-    if not GPU:
+def kernels_us(call, repeats=10):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            call()
+            torch.cuda.synchronize()
+    return sum(event.device_time_total for event in profile.key_averages()) / repeats
+
+
+def on_the_gpu(calls):
+    """By the profiler: a graph has memory of its own, whose place alone moves a short step by several percent."""
+    if not (GPU and calls):
         return {}
-    work = {name: graphed(call) for name, call in calls.items()}
-    work |= {f"{name}, eager": call for name, call in calls.items() if eager}
-    times = {name: round(1e3 * ms, 1) for name, ms in in_turns(work, DEVICE, 200 if eager else 60, 5).items()}
-    return {"gpu_us": times, "peak_mib": {name: peak_mib(call) for name, call in calls.items()}}
+    turns = [{name: kernels_us(call) for name, call in calls.items()} for _ in range(5)]
+    times = {name: round(statistics.median(turn[name] for turn in turns), 1) for name in calls}
+    return {"kernels_us": times, "peak_mib": {name: peak_mib(call) for name, call in calls.items()}}
 
 
 class Nothing(torch.autograd.Function):
@@ -118,17 +126,21 @@ def training(libraries, stacks, tokens, turns):
     every = calls | {name: partial(step, module_of(one, stacks), stacks, *inputs) for name, one in modules.items()}
     check(every)
     every["autograd alone"] = lambda: torch.autograd.grad(Nothing.apply(inputs[0]), inputs[0], inputs[3])
-    return {"host_us": host_us(every, turns), **on_the_gpu(calls)}
+    return {"host_us": host_us(every, turns)}, calls
 
 
 @torch.no_grad()
 def one_token(libraries, stacks, format, turns):
     (x, ids, weights, _), calls = batch(1), {}
     for name, library in libraries.items():
-        own = [library.formats.pack(stack, format) for stack in stacks] if format else stacks
-        calls[name] = partial(library.experts, x, ids, weights, *own)
+        own = (
+            [library.formats.pack(stack, format) for stack in stacks]
+            if format
+            else [stack.detach() for stack in stacks]
+        )
+        calls[name] = partial(library.experts, x.detach(), ids, weights.detach(), *own)
     check(calls)
-    return {"host_us": host_us(calls, 3 * turns), **on_the_gpu(calls)}
+    return {"host_us": host_us(calls, 3 * turns)}, calls
 
 
 def new_counts(libraries, stacks, around, turns):
@@ -138,14 +150,16 @@ def new_counts(libraries, stacks, around, turns):
     for name, sizes in (("repeated", [around] * turns), ("new", [n for n in counts if n != around])):
         batches = [[part.detach()[:n].requires_grad_(part.requires_grad) for part in whole] for n in sizes]
         calls[name] = lambda batches=batches: step(function, stacks, *batches.pop())
-    return {"host_us": host_us(calls, turns)}
+    return {"host_us": host_us(calls, turns)}, {}
 
 
 def long_step(libraries, stacks, precision, turns):
     inputs, functions = batch(LONG), {n: experts_of(one, stacks, precision=precision) for n, one in libraries.items()}
     calls = {name: partial(step, function, stacks, *inputs) for name, function in functions.items()}
     check(calls)
-    return {"host_us": host_us(calls, turns // 5 + 1), **on_the_gpu(calls, eager=True)}
+    work = calls | {f"{name}, graph": graphed(call) for name, call in calls.items() if GPU}
+    step_ms = {name: round(ms, 3) for name, ms in in_turns(work, DEVICE, 200, 5).items()}
+    return {"host_us": host_us(calls, turns // 5 + 1), "step_ms": step_ms}, calls
 
 
 PARTS = {
@@ -164,12 +178,15 @@ def main(baseline: Path | None = None, out: Path | None = None, part: list[str] 
     torch.manual_seed(0)
     shapes = (E, 2 * WIDTH, H), (E, H, WIDTH)
     stacks = [torch.nn.Parameter(normal(*shape, std=shape[2] ** -0.5).detach()) for shape in shapes]
-    report = describe(DEVICE)
+    report, profiled = describe(DEVICE), {}
     with tempfile.TemporaryDirectory() as folder:
         libraries = {"anymoe": anymoe} | ({"baseline": import_checkout(baseline, folder)} if baseline else {})
         for name in part or PARTS:
             measure, setting = PARTS[name]
-            report[name] = measure(libraries, stacks, setting, turns)
+            report[name], calls = measure(libraries, stacks, setting, turns)
+            profiled[name] = calls
+        for name, calls in profiled.items():  # last, since a profiler leaves the host's launches slower
+            report[name] |= on_the_gpu(calls)
             print(name, report[name], flush=True)
     if out:
         out.write_text(json.dumps(report, indent=1) + "\n")

@@ -1,11 +1,14 @@
 """Granite 3.1 1B: its real weights, and its real size."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, GraniteMoeConfig
 
 import anymoe
+from anymoe.ops.experts import autograd
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -45,9 +48,7 @@ def test_real_first_layer_on_real_activations(device):
     assert (row_errors(anymoe.experts(x, ids, weights, gate_up, down), exact) <= allowed).all()
 
 
-@pytest.mark.gpu
-@torch.no_grad()
-def test_a_model_of_the_real_size_generates(device, calls):
+def real_size(device):
     config = GraniteMoeConfig(
         vocab_size=49155,
         hidden_size=1024,
@@ -64,8 +65,37 @@ def test_a_model_of_the_real_size_generates(device, calls):
         tie_word_embeddings=True,
     )
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="eager").eval()
-        prompt = torch.randint(3, config.vocab_size, (1, 48))
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation="eager").eval()
+
+
+@pytest.mark.gpu
+def test_a_model_of_the_real_size_trains_through_a_few_plans(device):
+    def losses(model):
+        optimizer, found = torch.optim.AdamW(model.train().parameters(), 3e-4), []
+        for length in range(300, 312):  # a new token count in every step
+            tokens = torch.arange(length, device=device)[None] * 7 % 50
+            found.append(model(tokens, labels=tokens).loss)
+            found[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(found).detach()
+
+    model = real_size(device)
+    for name, parameter in model.named_parameters():  # so that the loss can fall through the experts alone
+        parameter.requires_grad_("block_sparse_moe" in name)
+    stock = copy.deepcopy(model)
+    stock.set_experts_implementation("grouped_mm")
+    ours, theirs = losses(anymoe.patch(model)), losses(stock)
+    assert ours[-1] < ours[0] - 0.5
+    assert (ours - theirs).abs().max() < 0.1 * (theirs[0] - theirs[-1])
+    assert len(autograd.whole._step.plans) == 1
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_model_of_the_real_size_generates(device, calls):
+    model = real_size(device)
+    config, prompt = model.config, torch.randint(3, model.config.vocab_size, (1, 48), device=device)
 
     options = {"max_new_tokens": 8, "min_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
     out = anymoe.patch(model).generate(prompt, do_sample=False, **options)

@@ -96,6 +96,12 @@ def _prompt(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Ca
     return _experts(shape, min(tokens, 64 * shape.experts // shape.top_k), dtype, device, trains=False)
 
 
+def _full_tiles(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    """Large enough for Hopper's own kernel, whatever the shape."""
+    shape = replace(shape, hidden=max(shape.hidden, 272), intermediate=max(shape.intermediate, 144))
+    return _experts(shape, tokens + 65 * shape.experts // shape.top_k + 1, dtype, device)
+
+
 def _biased(shape: Shape, *arguments: Any) -> Call:
     return _experts(replace(shape, biased=True), *arguments)
 
@@ -186,6 +192,7 @@ OPERATORS = {
         Operator("route", _route),
         Operator("grouped_mm", _grouped_mm),
         Operator("experts", _experts),
+        Operator("experts_full_tiles", _full_tiles),
         Operator("experts_biased", _biased),
         Operator("experts_adapted", _adapted),
         Operator("experts_own_activation", _own_activation),

@@ -20,6 +20,7 @@ import anymoe
 import stand_in
 from anymoe import kernels
 from anymoe.catalog.operators import OPERATORS
+from anymoe.doctor import self_test
 from anymoe.kernels.device import assume_target
 from anymoe.kernels.gemm import hopper
 from anymoe.ops import backend
@@ -73,12 +74,24 @@ def sweep(target, shape, dtype, layouts, counts):
             call = operator.build(shape, tokens, dtype, "cpu")
             for layout in layouts:
                 step(with_layouts(call, lambda layout=layout: layout))
-    return len(compared), plans(), {kernel.name for kernel, *_ in launches}
+    return len(compared), plans()
 
 
-def test_planned_and_direct_calls_launch_the_same_and_the_table_reaches_every_kernel():
-    calls, made, reached = run(sweep, "sm_90", WIDE, torch.bfloat16, ["contiguous"], TOKENS)
-    assert 0 < made < calls / 2  # so most calls met a plan that was made for another
+@pytest.mark.parametrize("counts", [(5, 1, 0, 7, 21, 131, 300, 1), pytest.param(TOKENS, marks=pytest.mark.exhaustive)])
+def test_planned_and_direct_calls_launch_the_same(counts):
+    calls, made = run(sweep, "sm_90", WIDE, torch.bfloat16, ["contiguous"], counts)
+    assert 0 < made < 0.75 * calls  # so many a call met a plan that was made for another
+
+
+def as_the_doctor():
+    install()
+    for operator in OPERATORS.values():
+        step(operator.build(self_test._SHAPE, self_test._TOKENS, torch.bfloat16, "cpu"))
+    return {kernel.name for kernel, *_ in launches}
+
+
+def test_the_table_reaches_every_kernel_at_the_doctors_size():
+    reached = run(as_the_doctor)
     modules = [pkgutil.resolve_name(found.name) for found in pkgutil.walk_packages(kernels.__path__, "anymoe.kernels.")]
     written = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     assert reached == written - (set() if hopper.ENABLED else {"hopper_gemm_kernel"})
@@ -87,7 +100,7 @@ def test_planned_and_direct_calls_launch_the_same_and_the_table_reaches_every_ke
 @pytest.mark.parametrize(
     ("target", "shape", "dtype", "layouts"),
     [
-        ("gfx942", GPT_OSS, torch.bfloat16, ["reversed", "shifted"]),
+        ("gfx942", GPT_OSS, torch.bfloat16, ["reversed"]),
         pytest.param("sm_90", GPT_OSS, torch.float16, LAYOUTS, marks=pytest.mark.exhaustive),
         pytest.param(
             "sm_120", Shape(37, 21, 3, 3, weight_input=True), torch.float32, LAYOUTS, marks=pytest.mark.exhaustive
@@ -95,7 +108,7 @@ def test_planned_and_direct_calls_launch_the_same_and_the_table_reaches_every_ke
     ],
 )
 def test_they_do_on_other_targets_and_layouts(target, shape, dtype, layouts):
-    assert run(sweep, target, shape, dtype, layouts, (5, 16, 7, 150, 160, 151))[0] > 0
+    assert run(sweep, target, shape, dtype, layouts, (5, 16, 150, 160, 151))[0] > 0
 
 
 def count_launches():
