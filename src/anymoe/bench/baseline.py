@@ -6,7 +6,7 @@ from torch import Tensor
 
 from anymoe.activation import Activation, find_activation
 from anymoe.ops import plain
-from anymoe.ops.encoding import as_epilogue
+from anymoe.ops.arguments import as_epilogue
 
 
 def pytorch_experts(
