@@ -29,7 +29,7 @@ def test_our_kernels_compile_and_fit_and_cannot_overflow(targets):
     assert {kernel["overflow"] for kernel in report["kernels"] if not kernel["not_applicable"]} == {"safe"}
     for target in targets:
         names = {kernel["name"] for kernel in report["kernels"] if kernel["target"] == target}
-        assert {"ragged_rows_kernel", "ragged_reduction_kernel", "few_rows_kernel", "route_kernel"} <= names
+        assert {"ragged_rows_kernel", "ragged_reduction_kernel", "few_tokens_kernel", "route_kernel"} <= names
         assert ("hopper_gemm_kernel" in names) == (target == "sm_90" and hopper.ENABLED)
 
 

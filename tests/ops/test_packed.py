@@ -66,7 +66,7 @@ def test_experts_are_unpacked_a_few_at_a_time(device, monkeypatch):
     call = packed_call(device, "nvfp4", experts=5, biased=True)
     monkeypatch.setattr(unpack, "SCRATCH_BYTES", 2 * 128 * 64 * 2)
     runs = unpack.unpack_in_turn(call.args[3].as_codes(), torch.bfloat16)
-    assert [(start, stop) for start, stop, _ in runs] == [(0, 2), (2, 4), (4, 5)]
+    assert [(start, count) for start, count, _ in runs] == [(0, 2), (2, 2), (4, 1)]
     assert_matches_reference(call)
 
 

@@ -38,7 +38,7 @@ def count_kernel(ids, counts, length, slots, experts, CHUNK: tl.constexpr):
 def _find_starts(counts, cursor, offsets, tiles, experts, height, CHUNK: tl.constexpr):
     """Where each expert's rows and tiles start, which every program writes alike, and where this part's rows do.
 
-    Returns the number of rows, and how many of them are from earlier parts.
+    Returns the number of rows, how many of them are from earlier parts, and the number of tiles.
     """
     rows, earlier, tile = tl.zeros((), tl.int64), tl.zeros((), tl.int64), tl.zeros((), tl.int64)
     for first in range(0, experts, CHUNK):
@@ -57,16 +57,19 @@ def _find_starts(counts, cursor, offsets, tiles, experts, height, CHUNK: tl.cons
         rows, earlier, tile = rows + tl.sum(count), earlier + tl.sum(ahead), tile + tl.sum(tile_count)
     tl.store(offsets + experts, rows)
     tl.store(tiles + experts, tile)
-    return rows, earlier
+    return rows, earlier, tile
 
 
-@triton.jit(do_not_specialize=["length", "slots", "rows", "experts", "height"])
+@triton.jit(do_not_specialize=["length", "slots", "rows", "experts", "height", "size"])
 def sort_kernel(
-    ids, counts, cursors, order, inverse, offsets, tiles, length, slots, rows, experts, height, CHUNK: tl.constexpr
-):
+    ids, counts, cursors, order, inverse, offsets, tiles, length, slots, rows, experts, height, size,
+    CHUNK: tl.constexpr,
+):  # fmt: skip
     """Comparing all pairs in a chunk ranks its slots, at the same cost for any number of experts."""
     cursor, lane = cursors + at(tl.program_id(0), experts), tl.arange(0, CHUNK)
-    used, earlier = _find_starts(counts, cursor, offsets, tiles, experts, height, CHUNK)
+    used, earlier, total = _find_starts(counts, cursor, offsets, tiles, experts, height, CHUNK)
+    for spare in range(experts + 1 + 3 * total + at(tl.program_id(0), CHUNK), size, at(tl.num_programs(0), CHUNK)):
+        tl.store(tiles + spare + lane, 0, spare + lane < size)  # the table has room for any grouping
     skipped = used + at(tl.program_id(0), length) - earlier  # the row of this part's next skipped slot
     for start in range(0, length, CHUNK):
         slot, live, key = _chunk(ids, start, length, slots, experts, CHUNK)
@@ -99,6 +102,6 @@ def sort(ids: torch.Tensor, experts: int, rows: int | None = None) -> Sorted:
     parts = max(1, cdiv(slots, length))
     counts, cursors = (ids.new_empty(parts, experts, dtype=torch.int32) for _ in range(2))
     launch(count_kernel, (parts,), ids, counts, length, slots, experts, _CHUNK)
-    height = tile_height(rows, experts)
-    launch(sort_kernel, (parts,), ids, counts, cursors, *result, length, slots, rows, experts, height, _CHUNK)
+    height, size = tile_height(rows, experts), result.tiles.shape[0]
+    launch(sort_kernel, (parts,), ids, counts, cursors, *result, length, slots, rows, experts, height, size, _CHUNK)
     return result
