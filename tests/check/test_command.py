@@ -77,6 +77,7 @@ def test_an_operator_joins_by_the_table_and_may_refuse_a_target():
     assert [(kernel.target, kernel.name, kernel.not_applicable) for kernel in report.kernels] == [
         ("sm_86", "new", "it needs FP8"),
         ("sm_89", "route_kernel", None),
+        ("sm_89", "route_backward_kernel", None),
     ]
     assert "n/a" in str(report)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anymoe.operands import VARIES
 from anymoe.ops import plain
-from anymoe.private.torch import ordinary
+from anymoe.private.torch import in_forward_mode, ordinary
 
 Backend = Any  # `anymoe.kernels` or `anymoe.ops.plain`, which has the same launchers
 MOST_PLANS = 128  # of one step
@@ -76,17 +76,24 @@ class Step:
         if (run := backend_for(device)) is plain:
             return self.function(run, *self.grouped(arguments))
         with torch.accelerator.device_index(device.index):  # Triton launches on the current device
-            if not (run.can_plan() and all(map(ordinary, tensors))):
-                return self.function(run, *self.grouped(arguments))
+            if run.can_plan() and all(map(ordinary, tensors)) and not in_forward_mode():
+                plan = self._plan(run, arguments, device)
+                if (results := plan(arguments)) is not None:  # unless another thread has changed a setting
+                    self.plans = (plan, *self.plans)[:MOST_PLANS]
+                    return results
+            return self.function(run, *self.grouped(arguments))
 
-            def checked(*traced: Any) -> Any:
-                self.check(traced)
-                return self.function(run, *self.grouped(traced))
+    def _plan(self, run: Backend, arguments: Sequence[Any], device: torch.device) -> Any:
+        for name, tensor in zip(self.types, arguments, strict=False):
+            if isinstance(tensor, Tensor) and tensor.numel() and not tensor.untyped_storage().nbytes():
+                raise RuntimeError(f"{name} has no memory: under FSDP, call the module that holds it, which gathers it")
 
-            varying = [*map(_varies, self.types.values())]
-            plan = run.make_plan(checked, arguments, varying + varying[-1:] * len(arguments), device)
-            self.plans = (plan, *self.plans)[:MOST_PLANS]
-            return plan(arguments)
+        def checked(*traced: Any) -> Any:
+            self.check(traced)
+            return self.function(run, *self.grouped(traced))
+
+        varying = [*map(_varies, self.types.values())]
+        return run.make_plan(checked, arguments, varying + varying[-1:] * len(arguments), device)
 
 
 def forget_plans() -> None:

@@ -14,6 +14,7 @@ from anymoe.private import require
 assume = require("torch:_check")  # tells a compiler what it cannot work out about a size
 unsafe_view = require("torch:ops.aten._unsafe_view")  # a view that autograd does not know for one
 make_subclass = require("torch:Tensor._make_subclass")  # which, unlike `as_subclass`, no dispatch mode sees
+subclasses_heard = require("torch._C:_EnableTorchFunction")  # a context, since a subclass's `backward` silences all
 tree_leaves = require("torch.utils._pytree:tree_leaves")
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
@@ -41,6 +42,10 @@ def watched() -> bool:
     """Whether a compiler, a tracer, a transform, a dispatch mode or forward-mode autograd is looking on."""
     if torch.compiler.is_compiling() or _tracing() or _transforms() or _modes() or _early_modes():
         return True
+    return in_forward_mode()
+
+
+def in_forward_mode() -> bool:
     return _forward_ad._current_level >= 0
 
 

@@ -216,6 +216,40 @@ def test_a_plan_serves_only_the_calls_that_it_fits():
     run(after_a_plan)
 
 
+def unusual_calls():
+    install()
+    compared, weight = compare_every_step(), torch.ones(64, dtype=torch.bfloat16)  # which a step copies to fp32
+
+    class Labels(torch.Tensor):
+        """The `backward` of a subclass turns `__torch_function__` off."""
+
+    y = anymoe.rms_norm(torch.randn(4, 64, requires_grad=True), weight)
+    (y * torch.ones(4, 64).as_subclass(Labels)).sum().backward()
+    for shape in ((64,), (32,), (2, 3, 4, 64), (5, 2, 3, 64)):
+        x = torch.randn(*shape[:-1], 2 * shape[-1], requires_grad=True)[..., : shape[-1]]
+        step(functools.partial(anymoe.add_rms_norm, x, x.detach().contiguous(), weight[: shape[-1]]))
+    assert len(compared) == 10
+
+
+def test_a_subclasses_backward_and_norms_of_any_rank():
+    run(unusual_calls)
+
+
+def without_a_plan():
+    install()
+    x, weight = torch.randn(4, 64), torch.ones(64)
+    with torch.autograd.forward_ad.dual_level():
+        anymoe.rms_norm(x, weight)
+    weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="weight has no memory"):
+        anymoe.rms_norm(x, weight)
+    return len(launches), plans()
+
+
+def test_forward_mode_runs_directly_and_a_freed_weight_is_an_error():
+    assert run(without_a_plan) == (1, 0)
+
+
 def in_threads():
     driver, call = install(), experts_call("cpu", tokens=400, trains=False)
     start, reads = threading.Barrier(4), {}

@@ -11,7 +11,7 @@ from anymoe.kernels.launch.compiling import compile_side_by_side
 from anymoe.kernels.launch.recording import RECORDING, Recording, setting
 from anymoe.kernels.launch.sizes import Size
 from anymoe.kernels.launch.tensors import Buffer, row_major
-from anymoe.private.torch import ORDINARY_TYPES, quick_allocator
+from anymoe.private.torch import ORDINARY_TYPES, quick_allocator, subclasses_heard
 from anymoe.private.triton import entry_point, hooked
 
 Plan = Callable[[Sequence[Any]], Any]  # gives the step's results, or None for a call that it does not serve
@@ -54,7 +54,8 @@ def make_plan(
         try:
             setting(hooked)
             traced = [_trace(recording, f"a{at}", value, varying[at]) for at, value in enumerate(arguments)]
-            recording.write(f"return {recording.code(step(*traced))}")
+            with subclasses_heard():
+                recording.write(f"return {recording.code(step(*traced))}")
         finally:
             RECORDING.reset(token)
 

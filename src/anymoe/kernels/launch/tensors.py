@@ -52,6 +52,10 @@ class Traced(torch.Tensor):
         written.recording.call(function, args, kwargs or {})
         return written
 
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{function} got past the recording, so the plan would lack it")
+
     ndim: Any = property(lambda self: len(self.shape))
     itemsize: Any = property(lambda self: self.dtype.itemsize)
     mT: Any = property(lambda self: self.movedim(-1, -2))

@@ -69,7 +69,7 @@ def norm_backward(
     trains_weight: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The gradients of x [..., H], which is what was normalised, and of the weight."""
-    width, target = x.shape[-1], current_target()
+    width, target = int(x.shape[-1]), current_target()
     inputs, gain = [as_rows(tensor) for tensor in (grad_y, grad_total, x)], as_weight(weight, x)
     present = [matrix[0] for matrix in inputs if matrix is not None]
     tile = backward_tile(target, width, x.itemsize * len(present), aligned(*present, gain))

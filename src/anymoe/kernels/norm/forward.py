@@ -85,7 +85,7 @@ def norm_forward(
     x: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, eps: float
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The norm of `x + residual` [..., H], and that sum if there is a residual."""
-    width = x.shape[-1]
+    width = int(x.shape[-1])
     rows, tile = x.numel() // width, forward_tile(current_target(), width)
     y = x.new_empty(x.shape)
     total = None if residual is None else x.new_empty(x.shape)
