@@ -125,7 +125,7 @@ def tracing_a_region() -> bool:
 
 def order_in_inductor(operators: Iterable[Any]) -> None:
     """Has Inductor run every call of these operators, in the order of its graph. Importing it takes seconds."""
-    ir, state = require("torch._inductor:ir"), require("torch._inductor.virtualized:V")
+    ir, state = require("torch._inductor.ir"), require("torch._inductor.virtualized:V")
     fallback, lowerings = (require(f"torch._inductor.lowering:{name}") for name in ("fallback_handler", "lowerings"))
     latest: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by graph
 
