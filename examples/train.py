@@ -217,7 +217,6 @@ def train(
         optimizer.step()
         optimizer.zero_grad()
         for block in model.blocks:
-            dist.all_reduce(block.moe.router.load)
             block.moe.router.update_bias()
 
         if step % 10 == 0 or step in (done + 1, steps):

@@ -366,6 +366,7 @@ def refusals():
     with pytest.raises(TypeError, match="must be a DeviceMesh"):
         shard_experts(MoE(H, 16, 4, 2), dist.group.WORLD)
 
+    torch.manual_seed(0)  # the ranks have drawn unequally many numbers
     x = torch.randn(2, 5, H)[rank]
     with pytest.raises(ValueError, match="ranks 0 and 1 hold different tokens"):
         shard_experts(MoE(H, 16, 4, 2), mesh, split="intermediate")(x)

@@ -1,5 +1,9 @@
 """The experts: the routed ones as stacked weights, and the shared one that sees every token."""
 
+import contextlib
+import math
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -19,6 +23,26 @@ def _projected_width(intermediate: int, activation: AnyActivation, gated: bool |
             raise ValueError(f"gated is {gated}, but must be {known} or None for activation {activation!r}")
         gated = known
     return intermediate if gated is False else 2 * intermediate
+
+
+@contextlib.contextmanager
+def own_draws(weight: Tensor) -> Iterator[None]:
+    """Within it, each share of a DTensor on CPUs gets random numbers of its own, as PyTorch arranges only on GPUs.
+
+    Afterwards ranks that had one seed are still in step.
+    """
+    mesh = getattr(weight, "device_mesh", None)
+    if mesh is None or weight.device.type != "cpu" or mesh.size() == 1:
+        yield
+        return
+    place, placements = mesh.get_coordinate(), weight.placements  # type: ignore[attr-defined]
+    share = sum(
+        place[dim] * math.prod(mesh.shape[:dim]) for dim, cut in enumerate(placements) if not cut.is_replicate()
+    )
+    seed = int(torch.randint(2**31, (), device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed + share)
+        yield
 
 
 class Experts(nn.Module):
@@ -64,7 +88,8 @@ class Experts(nn.Module):
         """Start each expert as `nn.Linear` starts."""
         for name, parameter in self.named_parameters(recurse=False):
             bound = (self.intermediate if name.startswith("down") else self.hidden) ** -0.5
-            nn.init.uniform_(parameter, -bound, bound)
+            with own_draws(parameter):
+                nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum [..., H] of the experts that ids [..., k] names for x [..., H]."""

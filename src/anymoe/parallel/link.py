@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class Layer:
     link: "Link"
     number: int
     tag: Tensor  # the number on the device, as operators take it: an integer would have each layer compiled anew
+    module: Callable[[], Any] | None = None  # a weak reference
     trains: bool | None = None  # whether some rank wanted gradients when the hosts last met at its dispatch
 
 
@@ -79,6 +81,18 @@ class Link:
                 "cast the model before shard_experts"
             )
         return self.transport.move(tensors, splits, rows, reverse, True, int(stage), tag, zero=False)
+
+    def line_up(self, tag: Tensor, wait: bool) -> None:
+        """Goes before another kind of collective, in which ranks that are out of step would hang or abort.
+
+        Unless it may `wait`, the peer transport leaves a fault for later.
+        """
+        if not self.peer:
+            self.meet(tag, Stage.COMPARISON)
+            return
+        self.move(tag, Stage.COMPARISON, [tag.new_empty(0, 1)], tag.new_zeros(self.size), 0, False)
+        if wait:
+            self.check()
 
     def carry(self, tensors: list[Tensor], sent: list[int], received: list[int], least: int = 0) -> list[Tensor]:
         """Over the collective transport: the rows received, padded to `least`. The GPU may be idle, so it is brief."""

@@ -6,8 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.parallel.agreement import gather
-from anymoe.parallel.link import LINKS, Layer, Link
+from anymoe.parallel.link import LINKS, Layer
 from anymoe.parallel.ordering import collective_op
 from anymoe.parallel.transport.places import Stage
 
@@ -54,14 +53,3 @@ def sum_gradient(tensor: Tensor, layer: Layer) -> Tensor:
     """The tensor, which all ranks hold and of whose gradient each finds only a part."""
     trains = torch.is_grad_enabled() and tensor.requires_grad
     return _SumGradient.apply(tensor, layer.tag, layer.link.name) if trains else tensor
-
-
-def check_same_tokens(x: Tensor, link: Link) -> None:
-    """Ranks with a batch each would get the sum of unrelated tokens' results, and nothing else would show it."""
-    first, *others = gather(link.group, x.device, x.detach()[:, 0].float().cpu())
-    for rank, other in enumerate(others, 1):
-        if other.shape != first.shape or (other - first).norm() > 0.1 * first.norm():
-            raise ValueError(
-                f"ranks 0 and {rank} hold different tokens, but with replicated=True or split='intermediate' all "
-                "ranks of the mesh must hold the same: give them one batch and one seed"
-            )

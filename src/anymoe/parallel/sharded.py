@@ -1,19 +1,25 @@
 """The call of a module whose experts `shard_experts` has spread."""
 
 import dataclasses
+import functools
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
 
-from anymoe.nn.stacks import Layout, Stacks, run_stacks, stacks_of
+from anymoe.formats import Packed
+from anymoe.nn.stacks import SHARDING, Layout, Stacks, run_stacks
 from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_tensor
 from anymoe.parallel.dispatch import combine, dispatch
-from anymoe.parallel.link import Layer, Link
-from anymoe.parallel.ordering import keep_order
-from anymoe.parallel.replicated import check_same_tokens, sum_gradient, sum_over_ranks
-from anymoe.parallel.shares import Halves
+from anymoe.parallel.gradients import mark_gradients, to_locals
+from anymoe.parallel.link import LINKS, Layer, Link
+from anymoe.parallel.ordering import collective_op, keep_order
+from anymoe.parallel.replicated import sum_gradient, sum_over_ranks
+from anymoe.parallel.shares import Halves, attributes_of
+from anymoe.parallel.watch import WATCHES, Watch
+from anymoe.private.torch import in_backward, watched
 
 
 @dataclasses.dataclass
@@ -27,40 +33,60 @@ class Sharding:
     replicated: bool
     divisor: int  # of the experts' gradients
     halves: Halves
+    mesh: DeviceMesh | None = None
+    watch: Watch | None = None  # on several ranks
     layer: Layer | None = None  # its place on the link
-    compared: bool = False  # whether the ranks' tokens have been found the same
+
+    def attach(self, module: nn.Module, name: str) -> None:
+        if self.link is not None:
+            self.layer = self.link.add_layer(name)
+            self.layer.module = weakref.ref(module)
+        if self.divisor != 1:
+            vars(module)["set_gradient_divide_factor"] = functools.partial(_set_divide_factor, weakref.ref(module))
+        mark_gradients(list(module.parameters(recurse=False)))
+        setattr(module, SHARDING, self)
 
     def __call__(self, module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        stacks, layer = self._local(module, layout), self.layer
+        held = [getattr(module, attribute) for attribute in attributes_of(layout)]
+        stacks, layer, traced = self._local(held, layout, x), self.layer, watched()
+        if not traced:
+            self.halves.check()
+            mark_gradients(held)
         if layer is None:
             return run_stacks(stacks, layout, x, ids, weights)
         x = autocast(x)
         check_tensor("x", x, ("T", stacks.down.shape[1]), FLOATS)
         check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
         check_tensor("weights", weights, ids.shape, FLOATS, x)
-        if self.replicated or self.split == "intermediate":
+        same_tokens = self.replicated or self.split == "intermediate"
+        if self.watch is not None and traced:
+            weights = _inspect(weights, x.detach() if same_tokens else None, layer.tag, layer.link.name)
+        elif self.watch is not None and not x.is_meta and not in_backward():
+            self.watch.see_call(layer.tag, x)
+        if same_tokens:
             return self._run_part(layer, stacks, layout, x, ids, weights)
         learns = any(isinstance(stack, Tensor) and stack.requires_grad for stack in stacks)
         came = dispatch(layer, x, ids, weights, self.held, learns, self.divisor)
         results = run_stacks(stacks, layout, came.rows, came.ids, came.weights, _rows=came.slots.shape[0])
         return combine(layer, results, came.inverse, came.sent, came.received, self.divisor)
 
-    def _local(self, module: nn.Module, layout: Layout) -> Stacks:
-        dims = [(getattr(module, attribute), dim) for attribute, dim in self.halves.dims.items()]
-        if not torch.compiler.is_compiling():
-            self.halves.check()
-
-        def local(weight: Any) -> Any:
-            share = weight.to_local() if isinstance(weight, DTensor) else weight
-            return next((share.flatten(dim, dim + 1) for halved, dim in dims if halved is weight), share)
-
-        stacks = stacks_of(module, layout, local)
-        if stacks.down.shape[0] != self.held:
+    def _local(self, held: list[Any], layout: Layout, x: Tensor) -> Stacks:
+        """`held` is in the order of `Stacks`."""
+        shares = to_locals(held)
+        for attribute, dim in self.halves.dims.items():
+            place = 0 if attribute == layout.first else 2
+            shares[place] = shares[place].flatten(dim, dim + 1)
+        gate_up, down, *biases = shares
+        if layout.transposed:
+            gate_up, down = (stack.mT if isinstance(stack, Tensor) else stack for stack in (gate_up, down))
+        if biases and isinstance(down, Packed):  # they are buffers, which FSDP2's mixed precision does not cast
+            biases = [None if bias is None else bias.to(x.dtype) for bias in biases]
+        if down.shape[0] != self.held:
             raise RuntimeError(
-                f"this rank holds {stacks.down.shape[0]} experts, but must hold {self.held}: under FSDP2, call the "
-                "module that was given to fully_shard"
+                f"this rank holds {down.shape[0]} experts, but must hold {self.held}: under FSDP2, call the module "
+                "that was given to fully_shard"
             )
-        return stacks
+        return Stacks(gate_up, down, *biases or (None, None))
 
     def _run_part(
         self, layer: Layer, stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor
@@ -68,9 +94,6 @@ class Sharding:
         link = layer.link
         if torch.compiler.is_compiling():
             keep_order()
-        elif not (self.compared or (x.is_cuda and torch.cuda.is_current_stream_capturing())):
-            check_same_tokens(x, link)
-            self.compared = True
         if self.split == "experts":
             ids = ids.long() - link.rank * self.held
         elif stacks.down_bias is not None:  # only one rank adds it
@@ -78,3 +101,45 @@ class Sharding:
             stacks = stacks._replace(down_bias=bias * link.is_first)
         part = run_stacks(stacks, layout, sum_gradient(x, layer), ids, sum_gradient(weights, layer))
         return sum_over_ranks(part, layer)
+
+
+def _set_divide_factor(holder: weakref.ref[Any], factor: float) -> None:
+    """Stands before FSDP2's method. Whoever sets the factor means it for the sum over all ranks, ours included."""
+    module: Any = holder()
+    type(module).set_gradient_divide_factor(module, factor)
+    getattr(module, SHARDING).divisor = 1
+
+
+@collective_op("inspect")
+def _inspect(weights: Tensor, x: Tensor | None, tag: Tensor, name: str) -> Tensor:
+    """What an uncompiled call does on the host. It returns a copy of `weights`, and so comes before the exchange."""
+    if not in_backward():
+        layer = LINKS[name].layers.get(tag.data_ptr())
+        if layer is not None and layer.module is not None and (module := layer.module()) is not None:
+            getattr(module, SHARDING).halves.check()
+            mark_gradients(list(module.parameters(recurse=False)))
+        WATCHES[name].see_call(tag, x)
+    return weights.clone(memory_format=torch.contiguous_format)
+
+
+@_inspect.register_fake
+def _(weights: Tensor, *_: Any) -> Tensor:
+    return weights.new_empty(weights.shape)
+
+
+_inspect.register_autograd(lambda ctx, grad: (grad, None, None, None), setup_context=lambda ctx, inputs, output: None)
+
+
+def sharded_modules(model: Any) -> dict[str, tuple[nn.Module, Sharding]]:
+    """By name. Anything that is not a module has none."""
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    return {name: (module, vars(module)[SHARDING]) for name, module in modules if SHARDING in vars(module)}
+
+
+def shares_of(module: nn.Module) -> dict[str, Tensor]:
+    """The tensors of a sharded module that differ from rank to rank, by their names in it."""
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    return {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] in _ATTRIBUTES}
+
+
+_ATTRIBUTES = {f"{name}_proj{ending}" for name in ("gate_up", "up", "down") for ending in ("", "_bias")}

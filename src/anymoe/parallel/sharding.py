@@ -1,19 +1,25 @@
 """`shard_experts`: spreads a model's experts over the ranks of a mesh."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from anymoe.formats import Packed
+from anymoe.nn.replicas import share_routers
 from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, find_stacks, stacks_of
+from anymoe.parallel.accelerator import FOLLOWERS, follow_accelerate
 from anymoe.parallel.agreement import agree
 from anymoe.parallel.link import check_capacity, link_for_tokens
+from anymoe.parallel.optimizers import follow_optimizers
 from anymoe.parallel.sharded import Sharding
 from anymoe.parallel.shares import Cut, Halves, Read, attributes_of, make_share, plan_cuts
+from anymoe.parallel.state import guard_state, raise_faults
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
+from anymoe.parallel.watch import Watch
+from anymoe.parallel.wrappers import MESHES, follow_wrappers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -68,34 +74,45 @@ def shard_experts(
     downs = {name: stacks_of(*entry).down for name, entry in found.items()}
     agree(group, device, options | {"the experts' shape": [list(down.shape) for down in downs.values()]}, problem)
 
-    link = None
+    link = watch = None
     if mesh.size() > 1 or transport != "auto":  # a rank that is alone has nothing to exchange, unless it is told to
         dtypes = [torch.float32 if isinstance(down, Packed) else down.dtype for down in downs.values()]
         width, dtype = max(down.shape[1] for down in downs.values()), max(dtypes, key=lambda dtype: dtype.itemsize)
         link = link_for_tokens(group, device, width, dtype, transport, capacity, timeout)
+        if mesh.size() > 1:
+            watch = Watch(module, link, device, width, replicated or split == "intermediate", timeout)
     shares = {name: _make_shares(*found[name], cuts[name], mesh, _read) for name in found}
 
     for name, (experts, _) in found.items():
         for attribute, share in shares[name].items():
-            setattr(experts, attribute, share)
+            if type(share) is Tensor:  # a packed projection's bias. As a parameter, FSDP2 would mix the ranks' shares
+                delattr(experts, attribute)
+                experts.register_buffer(attribute, share)
+            else:
+                setattr(experts, attribute, share)
         dims = {key: cut.dim or 0 for key, cut in cuts[name].items() if cut.halves and _is_dtensor(experts, key)}
-        if not _is_dtensor(experts, "down_proj") and mesh.size() > 1:
-            experts.register_state_dict_pre_hook(_refuse_state_dict)
+        guard_state(experts)
         count, divisor = downs[name].shape[0], mesh.size() if gradients == "mean" else 1
         held = count // mesh.size() if split == "experts" else count
-        layer = link and link.add_layer(name or f"a lone {type(experts).__name__}")
-        setattr(
-            experts, SHARDING, Sharding(link, count, held, split, replicated, divisor, Halves(experts, dims), layer)
-        )
+        sharding = Sharding(link, count, held, split, replicated, divisor, Halves(experts, dims), mesh, watch)
+        sharding.attach(experts, name or f"a lone {type(experts).__name__}")
+    share_routers(module, mesh)
+    _follow_tools(mesh)
     return module
+
+
+def _follow_tools(mesh: DeviceMesh) -> None:
+    """Only a process that shards experts has any of these hooks."""
+    MESHES[id(mesh)] = mesh
+    follow_wrappers()
+    follow_optimizers()
+    follow_accelerate()
+    for follow in FOLLOWERS:
+        follow()
 
 
 def _is_dtensor(module: nn.Module, attribute: str) -> bool:
     return isinstance(getattr(module, attribute), DTensor)
-
-
-def _refuse_state_dict(*_: Any) -> None:
-    raise RuntimeError("each rank holds only its share of the packed experts, which a state dict would give as all")
 
 
 def _check_options(split: str, gradients: str, capacity: int | None) -> None:
@@ -120,7 +137,7 @@ def _check_module(name: str, module: nn.Module, layout: Layout) -> None:
 
 def _make_shares(
     module: nn.Module, layout: Layout, cuts: dict[str, Cut], mesh: DeviceMesh, read: Read | None
-) -> dict[str, nn.Parameter | Packed]:
+) -> dict[str, Tensor | Packed]:
     frozen = any(isinstance(stack, Packed) for stack in stacks_of(module, layout))
     return {attribute: make_share(module, attribute, cut, mesh, frozen, read) for attribute, cut in cuts.items()}
 
@@ -128,5 +145,5 @@ def _make_shares(
 def check(module: nn.Module) -> None:
     """Waits for the exchanges of the sharded experts in `module`, graph replays included, and raises any fault."""
     shardings = [getattr(experts, SHARDING, None) for experts, _ in find_stacks(module).values()]
-    for link in {sharding.link for sharding in shardings if sharding and sharding.link}:
-        link.check()
+    for sharding in filter(None, shardings):
+        raise_faults(sharding)

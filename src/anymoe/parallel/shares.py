@@ -5,6 +5,7 @@ the up half. Such a parameter therefore has the halves as a dimension, [E,2,I,H]
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -88,7 +89,7 @@ def _take(whole: Tensor, cut: Cut) -> Tensor:
 
 def make_share(
     module: nn.Module, attribute: str, cut: Cut, mesh: DeviceMesh, frozen: bool, read: Read | None
-) -> nn.Parameter | Packed:
+) -> Tensor | Packed:
     """A DTensor; or, where the experts are `frozen` because they are packed, this rank's share alone."""
     held = source = getattr(module, attribute)
     kept = cut
@@ -102,7 +103,7 @@ def make_share(
     local = _take(source.detach(), kept)
     local = local.to(device, copy=local.numel() < source.numel()).contiguous()  # a view would keep the whole alive
     if frozen:
-        return nn.Parameter(local.flatten(cut.dim, cut.dim + 1) if cut.halves and cut.dim else local, False)
+        return local.flatten(cut.dim, cut.dim + 1) if cut.halves and cut.dim else local
     placement = Replicate() if cut.dim is None else Shard(cut.dim + cut.halves)
     return nn.Parameter(DTensor.from_local(local, mesh, [placement]), held.requires_grad)
 
@@ -119,6 +120,18 @@ def _select(packed: Packed, cut: Cut) -> Packed:
     return packed
 
 
+class _Loan(NamedTuple):
+    """A copy that a state dict was given."""
+
+    attribute: str
+    witness: Tensor
+    version: int
+    memory: Callable[[], object]  # None once nothing can write to it
+
+    def renewed(self) -> "_Loan":
+        return self._replace(version=writes(self.witness))
+
+
 class Halves:
     """Joins gate and up in a module's state dicts, and parts them in those that it loads.
 
@@ -127,19 +140,22 @@ class Halves:
 
     def __init__(self, module: nn.Module, dims: dict[str, int]) -> None:
         self.dims = dims
-        self.lent: dict[str, tuple[Tensor, int]] = {}  # the latest copies, emptied, and their versions
+        self.lent: list[_Loan] = []
         if dims:
             module.register_state_dict_post_hook(functools.partial(self._join))  # it sets an attribute on the hook
             module.register_load_state_dict_pre_hook(self._part)
 
     def check(self) -> None:
         """Writing to a state dict changes every other weight in place, so this one must not be missed in silence."""
-        for attribute, (witness, version) in self.lent.items():
-            if writes(witness) != version:
+        if not self.lent:
+            return
+        for loan in self.lent:
+            if writes(loan.witness) != loan.version:
                 raise RuntimeError(
-                    f"{attribute} was written to in a state dict, but under split='intermediate' that is a copy: "
+                    f"{loan.attribute} was written to in a state dict, but under split='intermediate' that is a copy: "
                     "call load_state_dict after dcp.load"
                 )
+        self.lent = [loan for loan in self.lent if loan.memory() is not None]
 
     @torch.no_grad()
     def _join(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
@@ -150,7 +166,10 @@ class Halves:
             if local.data_ptr() != held.to_local().data_ptr() and not local.is_inference():  # one rank needs no copy
                 witness = local.detach()  # it shares the count of writes, and need not keep the memory
                 witness.data = local.new_empty(0)
-                self.lent[attribute] = witness, writes(witness)
+                self.lent = [
+                    *self.lent,
+                    _Loan(attribute, witness, writes(witness), weakref.ref(local.untyped_storage())),
+                ]
 
     @torch.no_grad()
     def _part(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -158,7 +177,8 @@ class Halves:
             tensor, shape = state.get(prefix + attribute), getattr(module, attribute).shape
             if isinstance(tensor, DTensor) and tensor.shape == (*shape[:dim], 2 * shape[dim + 1], *shape[dim + 2 :]):
                 state[prefix + attribute] = _placed(_joinable(tensor, attribute, dim).view(shape), Shard(dim + 1))
-                self.lent.pop(attribute, None)
+            if tensor is not None:  # the copies so far are done with, but may be written to again
+                self.lent = [loan.renewed() if loan.attribute == attribute else loan for loan in self.lent]
 
 
 def _placed(tensor: Any, placement: Placement) -> DTensor:

@@ -26,6 +26,7 @@ class Stage(IntEnum):
     DISPATCH_BACKWARD = 4
     SUM = 5
     SUM_BACKWARD = 6
+    COMPARISON = 7  # of what the ranks must hold alike
 
 
 class Places:
