@@ -21,7 +21,7 @@ def names_in(tree):
         elif isinstance(node, ast.Import):
             yield from (part for alias in node.names for part in alias.name.split("."))
         elif isinstance(node, ast.ImportFrom) and node.module == "anymoe.private":
-            yield "_require"
+            yield from ("_by_require" for alias in node.names if alias.name == "require")
         elif isinstance(node, ast.ImportFrom) and not node.module.startswith("anymoe"):
             yield from (*node.module.split("."), *(alias.name for alias in node.names))
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "setattr", "hasattr"):

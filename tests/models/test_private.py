@@ -8,6 +8,7 @@ import sys
 import accelerate.hooks
 import pytest
 
+import anymoe.private.accelerate
 from anymoe.models import private
 
 LACKS = r"anymoe needs {0}\.\S*{1}, which {0} \d\S* lacks: upgrade anymoe"
@@ -42,7 +43,7 @@ def test_an_attribute_that_accelerate_no_longer_sets(monkeypatch, name):
 
     monkeypatch.setattr(accelerate.hooks, "add_hook_to_module", add_hook)
     with pytest.raises(ImportError, match=LACKS.format("accelerate", name)):
-        look_up()
+        runpy.run_path(anymoe.private.accelerate.__file__)
 
 
 def test_the_servers_names_are_looked_up_only_by_the_server(monkeypatch):

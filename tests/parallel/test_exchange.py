@@ -176,6 +176,48 @@ def test_compile_checkpointing_and_inference_mode(device, transport):
     ranks.run(2, modes, device, transport, "inductor" if device.type == "cuda" else "aot_eager", timeout=240)
 
 
+def out_of_order(device, transport):
+    """Inductor would schedule these two by their sizes, which differ between the ranks."""
+    rank = dist.get_rank()
+    exchange = AllToAllV(max_rows=64, width=8, dtype=torch.float32, device=device, transport=transport)
+
+    def both(a, b, splits):
+        first, second = (exchange(x, splits)[0][:2] for x in (a, b))
+        return second * first.exp()
+
+    def step(function):
+        torch.manual_seed(rank)
+        a, b = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in ((2, 60), (60, 2))[rank])
+        y = function(a, b, torch.ones(2, dtype=torch.int64, device=device))
+        return y.detach(), torch.autograd.grad(y.sum(), (a, b))
+
+    compiled = torch.compile(lambda *inputs: checkpoint(both, *inputs, use_reentrant=False), fullgraph=True)
+    torch.compiler.reset()
+    torch.testing.assert_close(step(compiled), step(both))
+
+
+@pytest.mark.gpu
+def test_inductor_keeps_the_order_of_independent_exchanges_in_a_checkpoint(device):
+    ranks.run(2, out_of_order, device, "peer")
+
+
+def on_two_streams(device):
+    exchange = AllToAllV(max_rows=2**16, width=512, dtype=torch.float32, device=device, transport="peer")
+    splits, results = torch.full((2,), 2**15, device=device), []
+    inputs = [torch.full((2**16, 512), float(number), device=device) for number in range(4)]
+    torch.cuda.synchronize()
+    for x in inputs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results.append(exchange(x, splits)[0])
+    exchange.check()
+    assert all(map(torch.equal, results, inputs))
+
+
+@pytest.mark.gpu
+def test_calls_on_different_streams_take_turns(device):
+    ranks.run(2, on_two_streams, device)
+
+
 def in_pairs(device, transport):
     group, rank = [dist.new_group([0, 2]), dist.new_group([1, 3])][dist.get_rank() % 2], dist.get_rank()
     exchange = AllToAllV(group, max_rows=2, width=1, dtype=torch.int64, device=device, transport=transport)

@@ -70,6 +70,24 @@ def one_step(dp, split, fsdp):
     return full(model[1].router.weight).tolist()
 
 
+def with_a_divide_factor(dp, factor):
+    whole, world = build(), dist.get_world_size()
+    model = spread(copy.deepcopy(whole), grid(dp), "experts", fsdp=True)
+    for module in (model, model[1].experts):
+        module.set_gradient_divide_factor(factor)
+        module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+    x = torch.randn(world, TOKENS, H)
+    (whole(x).square().sum() / factor).backward()
+    model(x[dist.get_rank()]).square().sum().backward()
+    for ours, theirs in zip(model.parameters(), whole.parameters(), strict=True):
+        assert_close(full(ours.grad), theirs.grad)
+
+
+@pytest.mark.parametrize(("world", "dp", "factor"), [(2, 1, 1.0), (2, 1, 2.0), (4, 2, 4.0)])
+def test_fsdps_divide_factor_means_for_the_experts_what_it_does_for_other_weights(world, dp, factor):
+    ranks.run(world, with_a_divide_factor, dp, factor)
+
+
 @pytest.mark.parametrize("split", ["experts", "intermediate"])
 @pytest.mark.parametrize(("world", "dp", "fsdp"), [(2, 1, False), (2, 1, True), (4, 2, True)])
 def test_a_step_is_the_one_process_step_in_scale_too(world, dp, fsdp, split):

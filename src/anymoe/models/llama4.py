@@ -7,8 +7,9 @@ from torch import Tensor
 
 from anymoe.models.gates import plain_gate
 from anymoe.models.interface import PRECISION
-from anymoe.models.private import OLD_FORWARD, Llama4TextExperts, Llama4TextMoe
+from anymoe.models.private import Llama4TextExperts, Llama4TextMoe
 from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
+from anymoe.private.accelerate import OLD_FORWARD
 
 
 class SparseLlama4Experts(Llama4TextExperts):

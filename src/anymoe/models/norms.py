@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anymoe.models.private import OLD_FORWARD
 from anymoe.nn.norm import RMSNorm
 from anymoe.ops.arguments import FLOATS
 from anymoe.ops.norm import WIDEST, rms_norm
+from anymoe.private.accelerate import OLD_FORWARD
 
 
 class _Formula(NamedTuple):

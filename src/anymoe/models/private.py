@@ -1,31 +1,20 @@
-"""The names that transformers and accelerate do not promise to keep. The server's are looked up when it is used."""
+"""The names that transformers does not promise to keep. The server's are looked up when it is used."""
 
 import functools
 import inspect
 import operator
-from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
-from accelerate.hooks import ModelHook, add_hook_to_module
-from torch import nn
 from transformers.quantizers import HfQuantizer
 from transformers.utils import cached_file
 
-from anymoe.private import require
-
-
-def _name(path: str, known: Collection[str] = ()) -> str:
-    """The last name of the path. `known` has those that no class holds, such as keywords and objects' attributes."""
-    if (name := path.rpartition(".")[2]) not in known:
-        require(path)
-    return name
-
+from anymoe.private import checked_name, require
 
 ExpertsInterface: Any = require("transformers.integrations.moe:ExpertsInterface")
 default_gate = require("transformers.integrations.moe:_default_apply_gate")
-GATE = _name("transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate")
-EXPERTS_IMPLEMENTATION = _name("transformers:PreTrainedConfig._experts_implementation")
+GATE = checked_name("transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate")
+EXPERTS_IMPLEMENTATION = checked_name("transformers:PreTrainedConfig._experts_implementation")
 Llama4TextExperts: Any = require("transformers.models.llama4.modeling_llama4:Llama4TextExperts")
 Llama4TextMoe: Any = require("transformers.models.llama4.modeling_llama4:Llama4TextMoe")
 
@@ -36,14 +25,9 @@ def post_expert_norm(module: Any) -> Any:
     return getattr(module, name, None) or require(f"{kind.__module__}:{kind.__name__}.{name}")
 
 
-# A `device_map` leaves two attributes on a module: its hook, and the forward that it found.
-_hooked = vars(add_hook_to_module(nn.Identity(), ModelHook()))
-HOOK = _name("accelerate.hooks:add_hook_to_module._hf_hook", _hooked)
-OLD_FORWARD = _name("accelerate.hooks:add_hook_to_module._old_forward", _hooked)
-
 ATTENTION_FUNCTIONS = require("transformers.modeling_utils:ALL_ATTENTION_FUNCTIONS")
-ATTENTION_IMPLEMENTATION = _name("transformers:PreTrainedConfig._attn_implementation")
-next_arguments = operator.attrgetter(_name("transformers:GenerationMixin._update_model_kwargs_for_generation"))
+ATTENTION_IMPLEMENTATION = checked_name("transformers:PreTrainedConfig._attn_implementation")
+next_arguments = operator.attrgetter(checked_name("transformers:GenerationMixin._update_model_kwargs_for_generation"))
 
 Concatenate: Any = require("transformers.core_model_loading:Concatenate")
 ConversionOps: Any = require("transformers.core_model_loading:ConversionOps")
@@ -53,14 +37,26 @@ WeightRenaming: Any = require("transformers.core_model_loading:WeightRenaming")
 rename_source_key = require("transformers.core_model_loading:rename_source_key")
 get_model_conversion_mapping = require("transformers.conversion_mapping:get_model_conversion_mapping")
 get_device = require("transformers.integrations.accelerate:get_device")
-IGNORED_IF_STORED = _name("transformers:PreTrainedModel._keys_to_ignore_on_load_unexpected")
-IGNORED_IF_MISSING = _name("transformers:PreTrainedModel._keys_to_ignore_on_load_missing")
+IGNORED_IF_STORED = checked_name("transformers:PreTrainedModel._keys_to_ignore_on_load_unexpected")
+IGNORED_IF_MISSING = checked_name("transformers:PreTrainedModel._keys_to_ignore_on_load_missing")
 IS_QUANTIZED = "_is_quantized"  # on a config. We only remove it, so a release need not have it
+
+revert_weight_conversion = require("transformers.core_model_loading:revert_weight_conversion")
+HAS_PEFT = checked_name("transformers:PreTrainedModel._hf_peft_config_loaded")
+
+# For `wraps`, which looks them up when a model is first sharded: Trainer is slow to import.
+INITIALIZE_WEIGHTS = "transformers:PreTrainedModel._initialize_weights"
+TRAINER_SAVE = "transformers:Trainer._save"
+TRAINER_SAVE_OPTIMIZER = "transformers:Trainer._save_optimizer_and_scheduler"
+TRAINER_LOAD_OPTIMIZER = "transformers:Trainer._load_optimizer_and_scheduler"
+TRAINER_AFTER_LOAD = "transformers:Trainer._issue_warnings_after_load"
 
 cached_files = require("transformers.utils.hub:cached_files")
 _keywords = inspect.signature(cached_files).parameters
 _quiet = ("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors")
-_off: dict[str, Any] = {_name(f"transformers.utils.hub:cached_files.{name}", _keywords): False for name in _quiet}
+_off: dict[str, Any] = {
+    checked_name(f"transformers.utils.hub:cached_files.{name}", _keywords): False for name in _quiet
+}
 file_or_none: Any = functools.partial(cached_file, **_off)
 
 require("transformers.core_model_loading:WeightRenaming.rename_source_key")

@@ -23,7 +23,6 @@ from anymoe.models.checkpoint.manifest import HIDDEN, Manifest
 from anymoe.models.checkpoint.schemes import SCHEMES, UNUSED_KEYS
 from anymoe.models.interface import NAME, on_anymoe, on_interface
 from anymoe.models.private import (
-    HOOK,
     IGNORED_IF_STORED,
     IS_QUANTIZED,
     ConversionOps,
@@ -33,6 +32,7 @@ from anymoe.models.private import (
 )
 from anymoe.nn.linear import PackedLinear
 from anymoe.ops.arguments import FLOATS
+from anymoe.private.accelerate import HOOK
 
 _PROXY = "_anymoe_proxy_"  # begins the name of the buffer that stands for an assembly in a device map
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from anymoe.models import private
 from anymoe.models.checkpoint.save import check_savable, save_whole
 from anymoe.nn.experts import own_draws
 from anymoe.nn.stacks import SHARDING
@@ -20,8 +21,7 @@ from anymoe.parallel.accelerator import meet_for, unwrapped
 from anymoe.parallel.optimizers import loading_shares, saving_shares
 from anymoe.parallel.sharded import sharded_modules
 from anymoe.parallel.state import gather_whole
-from anymoe.parallel.wrappers import wraps
-from anymoe.private import require
+from anymoe.private import checked_name, wraps
 
 Method = Callable[..., Any]
 
@@ -34,41 +34,35 @@ def follow_transformers() -> None:
 
 def _saves_itself(model: Any) -> bool:
     """Whether `save_pretrained` writes all weights, and not only those of PEFT's adapters."""
-    return isinstance(model, PreTrainedModel) and not getattr(model, "_hf_peft_config_loaded", False)
+    return isinstance(model, PreTrainedModel) and not getattr(model, private.HAS_PEFT, False)
 
 
 def _follow_models() -> None:
-    require("transformers:PreTrainedModel._initialize_weights")
-
-    @wraps(PreTrainedModel, "save_pretrained")
+    @wraps("transformers:PreTrainedModel.save_pretrained")
     def save_pretrained(original: Method, self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
         if not (sharded_modules(self) and _saves_itself(self)):
             return original(self, *args, **kwargs)
         names = list(inspect.signature(original).parameters)[1:]
         return save_whole(original, self, **dict(zip(names, args, strict=False)), **kwargs)
 
-    @wraps(PreTrainedModel, "_initialize_weights")
+    @wraps(private.INITIALIZE_WEIGHTS)
     def initialize(original: Method, self: PreTrainedModel, module: Any, *args: Any, **kwargs: Any) -> Any:
         with own_draws(module.down_proj) if hasattr(module, SHARDING) else contextlib.nullcontext():
             return original(self, module, *args, **kwargs)
 
 
 def _follow_trainer() -> None:
-    from transformers import Trainer
-
     # On several CPU ranks, transformers 5.17 loads the optimizer to "cpu:0", which `torch.load` does not know.
     torch.serialization.register_package(99, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
 
-    def when_sharded(name: str) -> Callable[[Method], None]:
-        require(f"transformers:Trainer.{name}")
-
-        def choose(function: Method, original: Method, self: Trainer, *args: Any, **kwargs: Any) -> Any:
+    def when_sharded(path: str) -> Callable[[Method], None]:
+        def choose(function: Method, original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
             method = functools.partial(function, original) if sharded_modules(self.model) else original
             return method(self, *args, **kwargs)
 
-        return lambda function: wraps(Trainer, name)(functools.partial(choose, function))
+        return lambda function: wraps(path)(functools.partial(choose, function))
 
-    @when_sharded("train")
+    @when_sharded("transformers:Trainer.train")
     def train(original: Method, self: Any, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """The latest checkpoint may be one that a lost rank cut short. Its state is the last thing that is written."""
         if resume_from_checkpoint is True:
@@ -79,7 +73,7 @@ def _follow_trainer() -> None:
             resume_from_checkpoint = str(found[max(found)]) if found else True
         return original(self, resume_from_checkpoint, *args, **kwargs)
 
-    @when_sharded("create_optimizer")
+    @when_sharded("transformers:Trainer.create_optimizer")
     def create_optimizer(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
         """Every training comes here before its first step, and after `model_init`."""
         if _saves_itself(self.model):
@@ -90,30 +84,32 @@ def _follow_trainer() -> None:
             raise ValueError("save_on_each_node is set, but sharded experts need a folder that all ranks share")
         return original(self, *args, **kwargs)
 
-    @when_sharded("save_model")
+    @when_sharded("transformers:Trainer.save_model")
     def save_model(original: Method, self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
         model, writes = self.model, self.args.should_save
         if _saves_itself(model):  # Trainer resumes only from weights under the model's own names
             given = _given(model, "save_pretrained", save_original_format=not _internal_call)
         else:
             meet_for(model, "save_model")
-            given = _given(self, "_save", state_dict=gather_whole(model.state_dict(), writes))
+            given = _given(
+                self, checked_name(private.TRAINER_SAVE), state_dict=gather_whole(model.state_dict(), writes)
+            )
         with given:
             if _saves_itself(model) and not writes:
                 model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
             original(self, output_dir, _internal_call)
 
-    @when_sharded("_save_optimizer_and_scheduler")
+    @when_sharded(private.TRAINER_SAVE_OPTIMIZER)
     def save_optimizer(original: Method, self: Any, output_dir: str) -> None:
         with saving_shares([unwrapped(self.optimizer)], output_dir, self.args.device):
             original(self, output_dir)
 
-    @when_sharded("_load_optimizer_and_scheduler")
+    @when_sharded(private.TRAINER_LOAD_OPTIMIZER)
     def load_optimizer(original: Method, self: Any, checkpoint: str | None) -> None:
         with loading_shares([unwrapped(self.optimizer)], checkpoint or ""):
             original(self, checkpoint)
 
-    @when_sharded("_issue_warnings_after_load")
+    @when_sharded(private.TRAINER_AFTER_LOAD)
     def check_loaded(original: Method, self: Any, result: Any) -> None:
         prefixes = tuple(f"{name}." for name in sharded_modules(self.model))
         if _saves_itself(self.model) and (missing := [key for key in result.missing_keys if key.startswith(prefixes)]):

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anymoe.private import require
+from anymoe.private.torch import forward_gradients
 
-_forward_gradients = require("torch._C:_is_fwd_grad_enabled")
 _anchor = torch.zeros((), device="cpu", dtype=torch.float32, requires_grad=True)  # so that there is a backward
 
 
@@ -23,7 +22,7 @@ def __getattr__(name: str) -> bool:
     """
     if name != "active":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return not _forward_gradients() and not torch.is_inference_mode_enabled()
+    return not forward_gradients() and not torch.is_inference_mode_enabled()
 
 
 @torch.library.custom_op("anymoe::refuse_gradients", mutates_args=())

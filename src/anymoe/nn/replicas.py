@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from anymoe.private.torch import UncastBuffers, watched
+from anymoe.private.torch import UncastBuffers, groups_of, ignored_by_ddp, watched
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -72,7 +72,7 @@ def _notice_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())  # slow to import
     if child is None or not isinstance(parent, (DistributedDataParallel, fsdp)):
         return
-    ignored = parent.parameters_to_ignore if isinstance(parent, DistributedDataParallel) else set()
+    ignored = ignored_by_ddp(parent) if isinstance(parent, DistributedDataParallel) else set()
     for name, router in child.named_modules():
         if isinstance(router, Replicated):
             prefix = f"{name}." if name else ""
@@ -113,7 +113,7 @@ def _known_groups(router: Replicated) -> "list[ProcessGroup]":
     """Without those that add no rank to an earlier one."""
     known = router._known
     wrapper = None if known.wrapper is None else known.wrapper()
-    found = [getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg")]  # the first FSDP's hybrid
+    found = groups_of(wrapper)
     found += [getattr(getattr(router, "weight", None), "device_mesh", known.weight_mesh), known.experts_mesh]
     groups, covered = [], [{dist.get_rank()}]
     for group in (group for each in found if each is not None for group in _groups_in(each)):

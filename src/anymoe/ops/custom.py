@@ -31,7 +31,7 @@ class CustomOp:
     A result that is None comes back as an empty tensor where something is watching.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any], tags: tuple[torch.Tag, ...] = ()) -> None:
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._function, self._step = function, function if isinstance(function, Step) else None
         types = dict((self._step.function if self._step else function).__annotations__)
         results = typing.get_args(types.pop("return"))
@@ -45,7 +45,7 @@ class CustomOp:
             [inspect.Parameter(key, kind, annotation=hint) for key, hint in typing.get_type_hints(whole).items()],
             return_annotation=tuple[(Tensor,) * len(results)] if results else Tensor,  # type: ignore[misc]
         )
-        self._operator = torch.library.custom_op(f"anymoe::{name}", whole, mutates_args=(), tags=tags)
+        self._operator = torch.library.custom_op(f"anymoe::{name}", whole, mutates_args=())
         self._recorded: Callable[..., Any] = self._operator  # which raises in backward unless one is registered
 
     def register_fake(self, fake: Callable[..., Any]) -> None:

@@ -15,7 +15,8 @@ from torch.distributed.tensor import DTensor
 from anymoe.parallel.optimizers import loading_shares, saving_shares
 from anymoe.parallel.sharded import sharded_modules, shares_of
 from anymoe.parallel.state import gather_whole
-from anymoe.parallel.wrappers import MESHES, wraps
+from anymoe.parallel.wrappers import MESHES
+from anymoe.private import wraps
 
 # Called by each `shard_experts`. `anymoe.models` adds what does the same for transformers.
 FOLLOWERS: list[Callable[[], None]] = []
@@ -34,10 +35,11 @@ def meet_for(model: Any, call: str) -> None:
 
 @functools.cache
 def follow_accelerate() -> None:
-    import accelerate.accelerator as source
-    from accelerate import Accelerator, PartialState, checkpointing
+    from accelerate import PartialState
 
-    @wraps(source, "model_has_dtensor")
+    from anymoe.private.accelerate import HAS_DTENSOR, LOAD_MODEL, LOAD_STATE, SAVE_STATE
+
+    @wraps(HAS_DTENSOR)
     def has_other_dtensors(original: Callable[..., bool], model: Any) -> bool:
         """On GPUs, accelerate keeps a model with DTensors from DDP."""
         shares = {id(share) for module, _ in sharded_modules(model).values() for share in shares_of(module).values()}
@@ -45,13 +47,13 @@ def follow_accelerate() -> None:
             return original(model)
         return any(isinstance(weight, DTensor) and id(weight) not in shares for weight in model.parameters())
 
-    @wraps(Accelerator, "prepare")
+    @wraps("accelerate:Accelerator.prepare")
     def prepare(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
         if any(map(sharded_modules, args)):
             _check_accelerator(self)
         return original(self, *args, **kwargs)
 
-    @wraps(Accelerator, "get_state_dict")
+    @wraps("accelerate:Accelerator.get_state_dict")
     def get_state_dict(original: Callable[..., Any], self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Whole on the main process and empty elsewhere, as under FSDP."""
         if not sharded_modules(model):
@@ -60,7 +62,7 @@ def follow_accelerate() -> None:
         state = original(self, model, *args, **kwargs)
         return type(state)(gather_whole(state, self.is_main_process))
 
-    @wraps(source, "save_accelerator_state")
+    @wraps(SAVE_STATE)
     def save(original: Callable[..., Any], folder: str, states: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(_holds_shares(optimizer) for optimizer in optimizers):
             return original(folder, states, optimizers, *args, **kwargs)
@@ -76,7 +78,7 @@ def follow_accelerate() -> None:
         ranks.wait_for_everyone()
         return Path(folder)
 
-    @wraps(checkpointing, "load_model")
+    @wraps(LOAD_MODEL)
     def load_model(original: Callable[..., Any], model: Any, file: Any, strict: bool = True, **kwargs: Any) -> Any:
         """safetensors' would read all experts onto each rank's device, and fails on DTensors."""
         if not sharded_modules(model):
@@ -86,7 +88,7 @@ def follow_accelerate() -> None:
         state |= {key: saved[id(tensor)] for key, tensor in tensors.items() if id(tensor) in saved}
         return model.load_state_dict(state, strict)
 
-    @wraps(source, "load_accelerator_state")
+    @wraps(LOAD_STATE)
     def load(original: Callable[..., Any], folder: str, models: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(map(sharded_modules, models)):
             return original(folder, models, optimizers, *args, **kwargs)

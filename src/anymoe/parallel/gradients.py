@@ -8,14 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from anymoe.private import require
-from anymoe.private.torch import tree_leaves, watched
+from anymoe.private.torch import dtensor_parts, foreach_norm, gradient_hooks, take_in_foreach, tree_leaves, watched
 
-_slots = [require(f"torch.distributed.tensor:DTensor.{name}") for name in ("_local_tensor", "_spec")]
-(_values, _spec), (_set_values, _set_spec) = [slot.__get__ for slot in _slots], [slot.__set__ for slot in _slots]
-_new = require("torch:Tensor._dtensor__new__")  # the constructor spends most of its time on hiding from the compiler
-_hooks = require("torch:Tensor._post_accumulate_grad_hooks")
-_foreach_norm = require("torch:_foreach_norm")
+_values, _spec, _assemble = dtensor_parts()
 
 
 class _Locals(torch.autograd.Function):
@@ -37,10 +32,7 @@ def _spread(grad: Tensor | None, spec: Any) -> DTensor | None:
         return None
     if grad.requires_grad:  # for a gradient of this gradient
         return DTensor.from_local(grad, spec.mesh, spec.placements)
-    spread = _new(DTensor, grad := grad.contiguous(), spec, requires_grad=False)
-    _set_values(spread, grad)
-    _set_spec(spread, spec)
-    return spread
+    return _assemble(grad.contiguous(), spec)
 
 
 def to_locals(weights: list[Any]) -> list[Any]:
@@ -74,12 +66,12 @@ class Gradient(DTensor):
             result = _call(functools.partial(func, **kwargs or {}), getattr(func, "__name__", ""), args)
         finally:
             _retype(ours, cls)
-        if func in (torch.linalg.vector_norm, _foreach_norm):
+        if func in (torch.linalg.vector_norm, foreach_norm):
             _retype([norm for norm in tree_leaves(result) if type(norm) is DTensor], cls)
         return result
 
 
-require("torch.utils._foreach_utils:_foreach_supported_types").append(Gradient)  # or clipping would go one by one
+take_in_foreach(Gradient)  # or clipping would go one by one
 
 
 def _retype(tensors: list[Any], kind: type) -> None:
@@ -117,8 +109,8 @@ def mark_gradients(weights: list[Any]) -> None:
     """Makes the gradients `Gradient`s. `Module.to` leaves a DTensor's hooks listed but idle, so this renews them."""
     for weight in weights:
         if isinstance(weight, DTensor) and weight.requires_grad and weight.is_leaf:
-            hooks = _hooks.__get__(weight)
+            hooks = gradient_hooks.__get__(weight)
             if hooks and _mark in hooks.values():
-                _hooks.__set__(weight, hooks)
+                gradient_hooks.__set__(weight, hooks)
             else:
                 weight.register_post_accumulate_grad_hook(_mark)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from anymoe.parallel.link import LINKS
+from anymoe.parallel.ordering import in_order, keep_order
 from anymoe.private.torch import order_as_effect, tracing_a_region
 
 
@@ -47,12 +48,12 @@ def _define(name: str, ordered: bool, *tags: torch.Tag) -> Any:
     if ordered:
         order_as_effect(operator)
     else:
-        torch.fx.node.has_side_effect(getattr(torch.ops.anymoe, name).default)
+        torch.fx.node.has_side_effect(in_order(name))
     return operator
 
 
 # Other ranks wait for an exchange, so the compiler must neither drop nor reorder one. But it cannot recompute an
-# ordered operator: inside a checkpoint, only the flow of data orders them.
+# ordered operator: inside a checkpoint, the order is given to Inductor directly.
 _OPERATORS = {
     (transport, ordered): _define(f"{transport}_exchange{'_ordered' * ordered}", ordered, *tags)
     for transport, tags in (("peer", ()), ("collective", (torch.Tag.cudagraph_unsafe,)))
@@ -61,4 +62,6 @@ _OPERATORS = {
 
 
 def operator_for(transport: str) -> Any:
-    return _OPERATORS[transport, not (torch.compiler.is_dynamo_compiling() and tracing_a_region())]
+    if in_a_region := torch.compiler.is_dynamo_compiling() and tracing_a_region():
+        keep_order()
+    return _OPERATORS[transport, not in_a_region]

@@ -15,27 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from anymoe.parallel.agreement import gather
 from anymoe.parallel.sharded import Sharding, sharded_modules, shares_of
-from anymoe.private import require
+from anymoe.private import wraps
+from anymoe.private.torch import JOIN_MESHES, keep_from_ddp, syncs
 
 MESHES: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()  # of sharded experts, by id
-
-
-def wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
-    """A decorator that puts its function in the place of `owner.name`, and passes it the old one first."""
-
-    def replace(function: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: function(original, *args, **kwargs)))
-
-    return replace
 
 
 @functools.cache
 def follow_wrappers() -> None:
     register_module_module_registration_hook(_on_registration)
-    require("torch.distributed.device_mesh:DeviceMesh._concatenate")
 
-    @wraps(DeviceMesh, "_concatenate")
+    @wraps(JOIN_MESHES)
     def explain(concatenate: Callable[..., Any], *args: Any) -> Any:
         """FSDP2 has no hook, and this is where it fails. Nothing changes but the error."""
         try:
@@ -65,8 +55,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
         if sharding.mesh not in groups:
             groups[sharding.mesh] = _same_shares(parent, sharding)
         for key, share in shares_of(module).items():
-            parent.parameters_to_ignore |= {f"{prefix}.{key}", f"{prefix}.{key}".lstrip(".")}  # DDP spells it both ways
-            parent._module_parameters = [weight for weight in parent._module_parameters if weight is not share]
+            keep_from_ddp(parent, f"{prefix}.{key}", share)
             if (group := groups[sharding.mesh]) is not None:
                 _replicate(parent, share, group)
 
@@ -93,5 +82,5 @@ def _replicate(ddp: DistributedDataParallel, share: Tensor, group: dist.ProcessG
 @torch.no_grad()
 def _average(wrapper: Callable[[], Any], group: dist.ProcessGroup, share: Any) -> None:
     ddp = wrapper()
-    if ddp is not None and (ddp.require_backward_grad_sync or ddp.require_forward_param_sync):  # not under `no_sync`
+    if ddp is not None and syncs(ddp):
         dist.all_reduce(share.grad.to_local().div_(group.size()), group=group)

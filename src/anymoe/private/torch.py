@@ -15,10 +15,16 @@ assume = require("torch:_check")  # tells a compiler what it cannot work out abo
 unsafe_view = require("torch:ops.aten._unsafe_view")  # a view that autograd does not know for one
 make_subclass = require("torch:Tensor._make_subclass")  # which, unlike `as_subclass`, no dispatch mode sees
 subclasses_heard = require("torch._C:_EnableTorchFunction")  # a context, since a subclass's `backward` silences all
+forward_gradients = require("torch._C:_is_fwd_grad_enabled")
+foreach_norm = require("torch:_foreach_norm")
+take_in_foreach = require("torch.utils._foreach_utils:_foreach_supported_types.append")  # a subclass of Tensor
+gradient_hooks = require("torch:Tensor._post_accumulate_grad_hooks")  # a descriptor
+JOIN_MESHES = "torch.distributed.device_mesh:DeviceMesh._concatenate"  # for `wraps`
 tree_leaves = require("torch.utils._pytree:tree_leaves")
 
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 
+_once = functools.cache(require)
 _backward_pass = require("torch._C:_current_graph_task_id")
 _keys_of = require("torch._C:_dispatch_keys")
 _transforms = require("torch._C:_are_functorch_transforms_active")
@@ -93,6 +99,40 @@ class UncastBuffers(nn.Module):
         self.after_loading()
 
 
+def dtensor_parts() -> tuple[Callable[..., Any], ...]:
+    """A DTensor's values; its layout; and one made of those, without the constructor's slow care for the compiler."""
+    kind, new = require("torch.distributed.tensor:DTensor"), require("torch:Tensor._dtensor__new__")
+    values, spec = (require(f"torch.distributed.tensor:DTensor.{name}") for name in ("_local_tensor", "_spec"))
+
+    def assemble(local: Tensor, layout: Any) -> Any:
+        spread = new(kind, local, layout, requires_grad=False)
+        values.__set__(spread, local)
+        spec.__set__(spread, layout)
+        return spread
+
+    return values.__get__, spec.__get__, assemble
+
+
+def ignored_by_ddp(ddp: Any) -> set[str]:
+    """The names that a DistributedDataParallel which is being built will leave alone. More may be added."""
+    return ddp.parameters_to_ignore
+
+
+def keep_from_ddp(ddp: Any, name: str, tensor: Tensor) -> None:
+    ignored_by_ddp(ddp).update((name, name.lstrip(".")))  # it spells those of its own module both ways
+    ddp._module_parameters = [weight for weight in ddp._module_parameters if weight is not tensor]
+
+
+def syncs(ddp: Any) -> bool:
+    """Whether this backward pass is outside `no_sync`."""
+    return ddp.require_backward_grad_sync or ddp.require_forward_param_sync
+
+
+def groups_of(wrapper: Any) -> list[Any]:
+    """DDP's process group, or the first FSDP's with that of its hybrid form. Either may be None."""
+    return [getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg")]
+
+
 def symmetric_buffer(size: int, device: torch.device) -> Tensor:
     """Not from PyTorch's pool: if it gave one rank an old block and another a new one, they would never meet."""
     allocate = require("torch._C._distributed_c10d:_SymmetricMemory.empty_strided_p2p")
@@ -107,8 +147,8 @@ def map_symmetric(buffer: Tensor, group: Any) -> tuple[list[int], object]:
 
 def watchdog_seconds(group: Any, device: torch.device) -> float:
     """How long an NCCL group now lets a collective take before it ends the process."""
-    backend = require("torch.distributed:ProcessGroup._get_backend")(group, device)
-    return require("torch._C._distributed_c10d:Backend.Options._timeout").__get__(backend.options).total_seconds()
+    backend = _once("torch.distributed:ProcessGroup._get_backend")(group, device)
+    return _once("torch._C._distributed_c10d:Backend.Options._timeout").__get__(backend.options).total_seconds()
 
 
 def order_as_effect(operator: Any) -> None:

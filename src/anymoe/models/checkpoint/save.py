@@ -20,10 +20,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import convert_file_size_to_int
 
 from anymoe.formats import Packed
+from anymoe.models.private import revert_weight_conversion
 from anymoe.parallel.accelerator import meet_for
 from anymoe.parallel.agreement import gather
 from anymoe.parallel.sharded import sharded_modules

@@ -13,6 +13,8 @@ from anymoe.ops.backend import Backend, Step
 from anymoe.parallel.transport.collective import Collective
 from anymoe.parallel.transport.headers import Header, Settings, judge, make_header, silence
 
+_in_graphs: set["Peer"] = set()  # a CUDA graph holds only addresses, and nothing tells when it is gone
+
 
 @Step
 def exchange(
@@ -39,7 +41,7 @@ class Peer:
         self, collective: Collective, settings: Settings, buffer: Tensor, addresses: list[int], mappings: object
     ) -> None:
         assert settings.max_rows is not None
-        self.collective = collective
+        self.collective, self.stream = collective, torch.cuda.current_stream(buffer.device) if buffer.is_cuda else None
         self.settings, self.buffer, self.mappings, self.device = settings, buffer, mappings, buffer.device
         self.fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=buffer.is_cuda)  # the kernels write it
         table = torch.tensor([*addresses, self.fault.data_ptr()], device=self.device)
@@ -60,6 +62,8 @@ class Peer:
         assert rows is not None
         if self.fault.item():
             self.check()
+        if self.stream is not None:
+            self._take_turn(self.stream)
         header = make_header(self.settings, self.device, self.buffers.world, tensors, splits, rows, reverse, raw, place)
         if header.complaint:
             with torch.accelerator.device_index(self.device.index):
@@ -69,6 +73,14 @@ class Peer:
         if self.buffers.timeout_ns != int(seconds * 1e9):
             self.buffers = self.buffers._replace(timeout_ns=int(seconds * 1e9))
         return list(exchange(*self.buffers, splits, tag, *header, rows, reverse, zero, True, *tensors))
+
+    def _take_turn(self, last: torch.cuda.Stream) -> None:
+        """There is one buffer, so a call on another stream waits for the one before."""
+        if torch.cuda.is_current_stream_capturing():
+            _in_graphs.add(self)
+        elif (stream := torch.cuda.current_stream(self.device)) != last:
+            stream.wait_stream(last)
+            self.stream = stream
 
     def check(self) -> None:
         if self.buffer.is_cuda:
