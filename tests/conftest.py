@@ -13,7 +13,7 @@ GPU = torch.cuda.is_available() and not INTERPRETED
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="also run the sweeps that are marked as exhaustive")
+    parser.addoption("--exhaustive", action="store_true", help="also run the sweeps, and the tests that download")
 
 
 def pytest_configure(config):
@@ -25,7 +25,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        swept = item.get_closest_marker("exhaustive") and not config.getoption("--exhaustive")
+        swept = any(map(item.get_closest_marker, ("exhaustive", "hub"))) and not config.getoption("--exhaustive")
         return not swept and ("device" in item.fixturenames or not INTERPRETED)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])

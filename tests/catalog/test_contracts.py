@@ -1,6 +1,7 @@
-"""What every operator in the table must do."""
+"""What every operator in the table must do. Without --exhaustive, the slow contracts are tried on the main ones."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -13,9 +14,20 @@ from anymoe.shapes import PRESETS
 from calls import LAYOUTS, moved, with_layouts
 from reference import assert_matches_reference, assert_same_bits, poisoned, results
 
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+MAIN = ["route", "grouped_mm", "experts", "experts_adapted", "experts_nvfp4_decode", "experts_fp8", "add_rms_norm"]
+
+
+def slow(*by_default):
+    names = [pytest.param(name, marks=[] if name in by_default else pytest.mark.exhaustive) for name in OPERATORS]
+    return pytest.mark.parametrize("build", names, indirect=True)
+
 
 @pytest.fixture(params=OPERATORS)
 def build(request, device):
+    if INTERPRETED and request.param == "experts_full_tiles" and request.function is not test_value_and_gradients:
+        pytest.skip("it is for Hopper's kernel, which no interpreter runs")
+
     def make(model="qwen3-30b", tokens=24, dtype=torch.bfloat16, **sizes):
         sizes = {"hidden": 96, "intermediate": 48, "experts": 4, "top_k": min(2, PRESETS[model].top_k), **sizes}
         shape = dataclasses.replace(PRESETS[model], **sizes)
@@ -29,6 +41,7 @@ def test_value_and_gradients(build, dtype):
 
 
 @pytest.mark.parametrize("model", ["gpt-oss-20b", "llama4-maverick", "deepseek-v3"])
+@slow(*MAIN)
 def test_models_layouts(build, model):
     assert_matches_reference(build(model, tokens=48, experts=16 if model == "deepseek-v3" else 4))
 
@@ -42,10 +55,12 @@ def test_no_tokens(build):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[1:])
+@slow(*MAIN)
 def test_any_strides(build, layout):
     assert_matches_reference(with_layouts(build("gpt-oss-20b", experts=2), lambda: layout))
 
 
+@slow(*MAIN)
 def test_same_bits_every_run(build, device):
     call = build("gpt-oss-20b", tokens=4096 if device.type == "cuda" else 24)
     with poisoned():
@@ -53,6 +68,7 @@ def test_same_bits_every_run(build, device):
     assert_same_bits(first, results(call))
 
 
+@slow(*["experts"] if INTERPRETED else MAIN)
 def test_opcheck(build):
     """Every custom operator that the call reaches, backward included."""
     seen = {}
@@ -72,6 +88,7 @@ def test_opcheck(build):
         torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.detach, args) if is_gradient else args)
 
 
+@slow(*["experts"] if INTERPRETED else MAIN)
 def test_one_compiled_graph_for_all_token_counts(build):
     torch.compiler.reset()
     function = build().func
@@ -102,6 +119,7 @@ def test_tensors_on_a_second_gpu(build):
     assert torch.cuda.current_device() == 0
 
 
+@slow(*MAIN)
 def test_activation_checkpointing(build):
     call = build()
     assert_same_bits(results(call), results(call, lambda *a, **k: checkpoint(call.func, *a, use_reentrant=False, **k)))

@@ -20,6 +20,7 @@ def command(*arguments):
     return CliRunner().invoke(app, ["check", *map(str, arguments)])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("targets", [["sm_80", "sm_90", "sm_100"], ["sm_120", "gfx942"]], ids=["roomy", "tight"])
 def test_our_kernels_compile_and_fit_and_cannot_overflow(targets):
     result = command("--json", "--model", "deepseek-v3", "--tokens", 131_072, *(f"--target={x}" for x in targets))

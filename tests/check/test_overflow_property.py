@@ -153,7 +153,7 @@ class Generator:
         )
 
 
-@pytest.mark.parametrize("batch", range(3))
+@pytest.mark.parametrize("batch", [0, *(pytest.param(batch, marks=pytest.mark.exhaustive) for batch in (1, 2))])
 def test_verdicts_agree_with_brute_force(batch, problems, tmp_path):
     tally = Counter()
     for seed in range(batch * KERNELS, (batch + 1) * KERNELS):

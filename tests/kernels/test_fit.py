@@ -32,6 +32,7 @@ def launch_narrow(device):
     y.backward(torch.empty_like(y))
 
 
+@pytest.mark.exhaustive
 def test_narrow_experts_fit_and_cannot_overflow():
     report = anymoe.check.run(launch_narrow, "sm_90")
     assert [finding for finding in report.findings if finding.kind != "spill"] == [], str(report)
@@ -40,6 +41,7 @@ def test_narrow_experts_fit_and_cannot_overflow():
     assert ("spread_kernel" not in names) == hopper.ENABLED
 
 
+@pytest.mark.exhaustive
 def test_small_problems_and_other_load_paths_fit():
     report = anymoe.check.run(launch_small, ["sm_120", "gfx942"])
     assert report.ok, str(report)

@@ -96,6 +96,7 @@ def tagged(device, transport, steps):
         assert torch.equal(out[: len(expected)].cpu(), expected), step
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_200_skewed_exchanges_with_a_slow_rank_deliver_each_row_once(device, transport, world):
     ranks.run(world, tagged, device, transport, 200, timeout=400)

@@ -4,6 +4,7 @@ import copy
 import datetime
 import logging
 import os
+import re
 import signal
 import time
 from unittest import mock
@@ -42,20 +43,21 @@ def error_of(layers, call):
     return str(caught.value)
 
 
-def abandon_a_batch(device, transport, options):
+def abandon_a_batch(device, transport, options, passes=1):
     layers, _ = build(device, transport, **options)
     inputs = batch(device, 0)
     with torch.no_grad():
-        for layer in (*layers, layers[0]):
+        for layer in [*layers] * passes + [layers[0]]:
             layer(*inputs)
         return error_of(layers, lambda: layers[dist.get_rank() != 1](*inputs))
 
 
 @pytest.mark.parametrize("world", WORLDS)
-@pytest.mark.parametrize(("options", "stage"), [({}, "dispatch"), ({"replicated": True}, "sum")])
-def test_ranks_in_different_layers(device, transport, world, options, stage):
-    (error,) = set(ranks.run(world, abandon_a_batch, device, transport, options))
-    assert f"rank 0 is in the {stage} of 1 and rank 1 is in the {stage} of 0, but all must" in error
+@pytest.mark.parametrize("passes", [1, pytest.param(5, marks=pytest.mark.exhaustive)])  # the first are compared more
+@pytest.mark.parametrize(("options", "stage"), [({}, "dispatch"), ({"replicated": True}, "(sum|comparison)")])
+def test_ranks_in_different_layers(device, transport, world, options, stage, passes):
+    (error,) = set(ranks.run(world, abandon_a_batch, device, transport, options, passes))
+    assert re.search(f"rank 0 is in the {stage} of 1 and rank 1 is in the {stage} of 0, but all must", error)
 
 
 def test_ranks_in_layers_that_were_sharded_separately():
@@ -77,7 +79,7 @@ def skip_backward(device, transport, how, options):
     [
         ("skips", {}, ("combine backward", "dispatch")),
         pytest.param("no_grad", {}, ("combine backward", "dispatch"), marks=pytest.mark.exhaustive),
-        ("no_grad", {"split": "intermediate"}, ("sum backward", "sum")),
+        ("no_grad", {"split": "intermediate"}, ("sum backward", "comparison")),
     ],
 )
 def test_a_rank_that_leaves_out_backward(device, transport, world, how, options, stages):
@@ -106,8 +108,9 @@ def test_a_frozen_rank_takes_part_in_backward(device, transport, world):
 
 def other_counts(device):
     layers, _ = build(device, "collective", replicated=True)
-    layers[0](*batch(device, 0))
-    return error_of(layers, lambda: layers[0](*(part[: 4 - dist.get_rank()] for part in batch(device, 0))))
+    for layer in [*layers] * 4 + [layers[0]]:  # past the calls whose tokens are compared at once
+        layer(*batch(device, 0))
+    return error_of(layers, lambda: layers[1](*(part[: 4 - dist.get_rank()] for part in batch(device, 0))))
 
 
 def test_an_all_reduce_of_unequal_sizes():

@@ -75,7 +75,8 @@ def with_a_divide_factor(dp, factor):
     model = spread(copy.deepcopy(whole), grid(dp), "experts", fsdp=True)
     for module in (model, model[1].experts):
         module.set_gradient_divide_factor(factor)
-        module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
+        # gloo has no scaled sum. With this flag and a lone rank, FSDP2 would divide twice.
+        module.set_force_sum_reduction_for_comms(module is model or dp > 1)
     x = torch.randn(world, TOKENS, H)
     (whole(x).square().sum() / factor).backward()
     model(x[dist.get_rank()]).square().sum().backward()
