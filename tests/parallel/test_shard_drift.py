@@ -105,7 +105,7 @@ def tokens(fault, at, most, device=CPU, compiled=False, **options):
     x, call = torch.randn(8, H).to(device), compile_whole(layer.experts) if compiled else layer.experts
     faults = {
         "own": torch.randn_like(x),
-        "dropout": F.dropout(x, 0.01),
+        "dropout": F.dropout(x.cpu(), 0.01).to(device),
         "order": x.flip(0),
         "fewer": x[:5],
         "rounding": x.bfloat16().float(),

@@ -58,7 +58,7 @@ def unpack_routing_kernel(
     slot, arrived = span(tl.program_id(0), BLOCK), rows
     if received is not None:
         rank = tl.arange(0, 64)  # the most that the peer transport takes
-        arrived = tl.sum(tl.load(received + rank, rank < ranks, other=0))
+        arrived = tl.minimum(tl.sum(tl.load(received + rank, rank < ranks, other=0)), rows)
     place, live, exists = routing + slot + slot // TOP_K * TOP_K, slot < at(arrived, TOP_K), slot < at(rows, TOP_K)
     tl.store(ids + slot, tl.load(place, live, other=-1) - first, exists)
     tl.store(weights + slot, tl.load(place + TOP_K, live, other=0).to(tl.float32, bitcast=True), exists)
