@@ -72,6 +72,7 @@ def with_a_new_operator(device):
     launch_operators(PRESETS["mixtral"], 64, "float16", device)
 
 
+@pytest.mark.exhaustive
 def test_an_operator_joins_by_the_table_and_may_refuse_a_target():
     report = check.run(with_a_new_operator, ["sm_86", "sm_89"])
     assert report.ok

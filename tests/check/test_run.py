@@ -82,6 +82,7 @@ def test_a_32_bit_product_on_the_pointer_path_alone():
     assert "group * N * K" in linecache.getline(finding.file, finding.line)
 
 
+@pytest.mark.exhaustive
 def test_an_fp8_gemm_that_needs_too_much_shared_memory():
     report = check.run(f"{SUBJECTS}:fp8_gemm", "sm_120")
     [finding] = [x for x in report.findings if x.severity == "error"]
@@ -89,11 +90,13 @@ def test_an_fp8_gemm_that_needs_too_much_shared_memory():
     assert "fits with num_stages=3, which needs 98,304 B" in finding.message
 
 
+@pytest.mark.exhaustive
 def test_an_accumulator_that_needs_too_much_tensor_memory():
     [finding] = [x for x in check.run(f"{SUBJECTS}:wide_accumulator", "b200").findings if x.severity == "error"]
     assert (finding.kind, finding.value, finding.limit) == ("tensor-memory", 1024, 512)
 
 
+@pytest.mark.exhaustive
 def test_fp8_by_target_and_strict():
     report = check.run(f"{SUBJECTS}:small_fp8_gemm", ["sm_80", "sm_89", "gfx90a", "gfx942"], strict=True)
     assert [(x.target, x.severity, x.kind) for x in report.findings] == [
@@ -115,6 +118,7 @@ def test_inductor_output_that_overruns():
     assert [kernel.overflow for kernel in report.kernels if kernel.name == finding.kernel] == ["safe"]
 
 
+@pytest.mark.exhaustive
 def test_inductor_output_that_fits():
     report = check.run(HERE / "inductor/fits.py", ["sm_90", "sm_100", "sm_120"])
     assert report.findings == []
@@ -135,6 +139,7 @@ def test_what_cannot_be_checked_is_said_to_be_so():
     assert report.exit_code == 2
 
 
+@pytest.mark.exhaustive
 def test_a_compiler_or_a_function_that_hangs():
     report = check.run(f"{SUBJECTS}:goes_wrong", ["sm_90", "sm_103"], timeout=2)
     assert kinds(report.findings) == [("unchecked", "timeout")] * 2

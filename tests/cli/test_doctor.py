@@ -125,6 +125,7 @@ def port():
         return server.getsockname()[1]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("world", [3, pytest.param(1, marks=pytest.mark.gpu)])
 def test_ranks_report_their_transport_and_bandwidths_once(port, world):
     (code, text), *others = ranks.run(world, as_under_torchrun, port, False, fresh=True)

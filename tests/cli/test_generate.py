@@ -167,6 +167,7 @@ def test_what_the_model_cannot_do_fails_before_it_loads(saved, monkeypatch, argu
     assert re.search(f"^error: .*{message}", result.stderr, re.MULTILINE)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.gpu)])
 def test_torchrun_shards_packed_experts_and_prints_one_answer(saved, ranks):
     """On one GPU, two ranks share it over gloo without graphs, and one rank has NCCL inside its graphs."""

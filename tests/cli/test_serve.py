@@ -160,6 +160,7 @@ def test_roles_parts_tools_and_variables_reach_the_template(ask, expected):
     assert text == expected("system w2 user w3 assistant w4 tool w5 w6 w7 assistant")
 
 
+@pytest.mark.exhaustive
 def test_a_template_that_is_not_its_familys_gives_the_answer_alone(folder, tmp_path):
     sizes = {"vocab_size": 64, "hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 1}
     config = Qwen3MoeConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2)

@@ -47,6 +47,7 @@ def test_small_problems_and_other_load_paths_fit():
     assert report.ok, str(report)
 
 
+@pytest.mark.exhaustive
 def test_64_bit_addressing_costs_no_spills():
     report = anymoe.check.run(launch_step, ["sm_89", "sm_120"], strict=True)
     assert report.ok, str(report)

@@ -20,6 +20,7 @@ DISTINCT = {(TILES[name], target.descriptors): target for name, target in TARGET
 UNLISTED = Target("sm_121", 49_152, 48)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.kernels
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("target", [*DISTINCT.values(), UNLISTED], ids=lambda target: target.name)

@@ -79,6 +79,7 @@ class TestBothWaysIn:
         assert (got - expected).norm() < 0.03 * expected.norm()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "llama4_text"])
 def test_a_patched_block_compiles_whole(tiny, family):
     layer = anymoe.patch(tiny(family)).model.layers[0]

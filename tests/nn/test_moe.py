@@ -165,6 +165,7 @@ def test_checkpointing_breaks_ties_alike_and_counts_tokens_once(device, reentran
     assert layer.router.load.tolist() == [16, 16, 0, 0]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("inside", [False, True])
 def test_compiled_checkpointing_counts_tokens_once(inside):
     layer, x = make(), torch.randn(16, H)

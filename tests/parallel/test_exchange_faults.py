@@ -215,6 +215,7 @@ def lose_a_rank(device, transport, how):
     return first, error_of(exchange, x, splits)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("world", "how"), [(4, "killed"), (3, "stuck")])
 def test_a_lost_rank_is_named_by_all_the_others(device, transport, world, how):
     if device.type == "cuda" and (transport, how) != ("peer", "killed"):
