@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from anymoe.activation import Activation
     from anymoe.models.checkpoint.load import load
     from anymoe.models.patch import patch
+    from anymoe.models.record import record_routing
+    from anymoe.models.replay import replay_routing
     from anymoe.ops.experts.api import experts
     from anymoe.ops.grouped_mm import grouped_mm
     from anymoe.ops.norm import add_rms_norm, rms_norm
@@ -25,6 +27,8 @@ __all__ = [
     "nn",
     "parallel",
     "patch",
+    "record_routing",
+    "replay_routing",
     "rms_norm",
     "route",
 ]
@@ -38,6 +42,8 @@ _HOMES = {
     "grouped_mm": "ops.grouped_mm",
     "load": "models",
     "patch": "models",
+    "record_routing": "models.record",
+    "replay_routing": "models.replay",
     "rms_norm": "ops.norm",
     "route": "ops.route",
 }
