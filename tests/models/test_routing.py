@@ -34,6 +34,7 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 8, "sliding_window": 4},
     "llama4_text": {"num_local_experts": 8, "intermediate_size_mlp": 16},
 }
+pytestmark = pytest.mark.filterwarnings("ignore:`(gradient_checkpointing_enable|past_key_values)` is deprecated")
 slow = pytest.mark.exhaustive
 families = pytest.mark.parametrize("family", ["qwen3_moe", *(pytest.param(f, marks=slow) for f in list(FAMILIES)[1:])])
 kinds = pytest.mark.parametrize("reentrant", [False, True])
@@ -133,6 +134,7 @@ def test_experts_whose_scores_underflow_still_share_the_weight():
 MODES = {
     "sample": {"do_sample": True, "num_return_sequences": 2},
     "beams": {"num_beams": 3, "num_return_sequences": 2},
+    "beams that end": {"num_beams": 4, "num_return_sequences": 4, "sequence_bias": [[[2], 1.5]]},
     "no cache": {"use_cache": False},
     "beams, no cache": {"num_beams": 3, "use_cache": False, "return_dict_in_generate": True},
     "static": {"cache_implementation": "static"},
@@ -154,19 +156,17 @@ def test_the_record_of_generate_follows_the_returned_sequences(family, mode):
     with anymoe.record_routing(model) as recorded:
         result = model.generate(prompt, **options)
     torch.manual_seed(1)
-    assert_close(
-        result["sequences"] if "return_dict_in_generate" in options else result, _plain(model, prompt, options)
-    )
+    plain = model.generate(prompt, **options)
     sequences = getattr(result, "sequences", result)
+    assert type(result) is type(plain)
+    assert sequences.equal(getattr(plain, "sequences", plain))
+    if mode == "beams that end":
+        assert len((sequences == 2).sum(1).unique()) > 1
     mask = (sequences != 0) & ((sequences == 2).cumsum(1) == 0)
     inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     again, real = record(model, sequences, **inputs), mask[:, :-1]
     assert recorded.ids.shape == again[:, :, :-1].shape
     assert recorded.ids[:, real].sort().values.equal(again[:, :, :-1][:, real].sort().values)
-
-
-def _plain(model, prompt, options):
-    return model.generate(prompt, **options | {"return_dict_in_generate": False})
 
 
 def test_the_token_after_the_ids_is_routed_freely():
@@ -221,6 +221,7 @@ def test_each_recomputation_replays_the_ids_of_its_own_pass(how, reentrant):
 
 
 @kinds
+@pytest.mark.filterwarnings("ignore:None of the inputs")
 def test_a_checkpoint_that_cannot_be_replayed_is_an_error(reentrant):
     model = build().train().requires_grad_(False)
     block = model.model.layers[1].mlp
@@ -273,13 +274,24 @@ def test_ddp():
 
 
 @slow
-def test_a_model_that_was_compiled_before_replays_too():
-    model, ids = build(), random_ids()
-    compiled = torch.compile(model, backend="eager")
-    free = compiled(TOKENS).logits
-    with anymoe.replay_routing(compiled, ids):
-        assert record(compiled, TOKENS).equal(ids)
-    assert compiled(TOKENS).logits.equal(free)
+def test_blocks_that_were_compiled_before_replay_too():
+    model, ids = anymoe.patch(build()).train(), random_ids()
+    with anymoe.replay_routing(model, ids):
+        expected = gradients(model, loss(model))
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    for layer in model.model.layers:
+        layer.mlp.compile(backend="eager", fullgraph=True)
+    gradients(model, loss(model))
+    with anymoe.replay_routing(model, ids):
+        total = loss(model)
+    assert_close(gradients(model, total), expected)
+
+
+def test_beams_from_embeddings_are_recorded_with_their_prompt():
+    model = build()
+    with anymoe.record_routing(model) as recorded:
+        new = model.generate(inputs_embeds=model.model.embed_tokens(TOKENS), num_beams=2, max_new_tokens=3)
+    assert recorded.ids.equal(record(model, torch.cat([TOKENS, new[:, :-1]], 1)))
 
 
 def test_what_does_not_fit_is_refused_before_it_runs():
@@ -314,6 +326,8 @@ def test_a_block_records_one_batch_from_its_start():
     assert recorded.ids.equal(record(model, TOKENS))
     with pytest.raises(ValueError, match="the cache holds 6 tokens"):
         record(model, TOKENS, past_key_values=cache)
+    with pytest.raises(TypeError, match="the cache is a list"):
+        record(model, TOKENS, past_key_values=[])
 
 
 def test_other_routers_are_refused_and_left_alone():

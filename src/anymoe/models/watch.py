@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import Cache, GenerationMixin, PreTrainedModel
 
 from anymoe.models.routers import Formula, formula_of
 
@@ -116,7 +116,10 @@ class Watcher:
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(self.parameters, args, strict=False)) | kwargs
-        embedded, cache = given.get("input_ids") is None, given.get("past_key_values")
+        embedded = given.get("input_ids") is None
+        cache = next((given[name] for name in ("cache", "past_key_values") if given.get(name) is not None), None)
+        if not isinstance(cache, Cache | None):  # continuous batching's mixes sequences in one row
+            raise TypeError(f"the cache is a {type(cache).__name__}, but must be a transformers.Cache")
         if (tokens := given.get("inputs_embeds" if embedded else "input_ids")) is None:
             raise ValueError("the pass has no tokens, but must have input_ids or inputs_embeds")
         start = 0 if cache is None else int(cache.get_seq_length())
