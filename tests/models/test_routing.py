@@ -383,6 +383,13 @@ def test_a_replaced_router_equals_the_stock_one(family, mode, device):
 
 
 @families
+def test_patch_moves_the_routers_unless_told_not_to(family):
+    stock = type(routers(build(family))[0])
+    assert [type(router) is stock for router in routers(anymoe.patch(build(family)))] == [False, False]
+    assert [type(router) for router in routers(anymoe.patch(build(family), routers=False))] == [stock, stock]
+
+
+@families
 def test_a_replaced_router_keeps_its_state_hooks_and_pickling(family):
     model, seen = build(family), []
     state, expected, ids = model.state_dict(keep_vars=True), model(TOKENS).logits, record(model, TOKENS)

@@ -4,21 +4,16 @@ Classes named alike compute different things, and a family's formula can change 
 the source of its methods, and any other is left as it is.
 """
 
-import ast
 import functools
-import inspect
 import re
-import textwrap
-from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from anymoe.models.known import change_class, ordinary, running_forward, statements
 from anymoe.nn.norm import RMSNorm
-from anymoe.ops.arguments import FLOATS
 from anymoe.ops.norm import WIDEST, rms_norm
-from anymoe.private.accelerate import OLD_FORWARD
 
 
 class _Formula(NamedTuple):
@@ -77,35 +72,15 @@ class _Fused(nn.Module):
 def _supported(x: Tensor, weight: Tensor) -> bool:
     """Not for sharded tensors, fp64 or a weight that broadcasts over heads, all of which the model's own code takes."""
     return (
-        _ordinary(x)
-        and _ordinary(weight)
-        and weight.shape == x.shape[-1:]
-        and x.ndim > 0
-        and 1 <= x.shape[-1] <= WIDEST
+        ordinary(x) and ordinary(weight) and weight.shape == x.shape[-1:] and x.ndim > 0 and 1 <= x.shape[-1] <= WIDEST
     )
-
-
-def _ordinary(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.dtype in FLOATS and (tensor.is_cuda or tensor.is_cpu)
-
-
-@functools.cache
-def _statements(code: CodeType | None) -> str | None:
-    """A function's body without docstring, comments or layout. Read from its code, so a decorator cannot hide."""
-    try:
-        function = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]  # type: ignore[arg-type]
-    except (OSError, TypeError, SyntaxError):
-        return None
-    if not isinstance(function, ast.FunctionDef):
-        return None
-    return "\n".join(map(ast.unparse, function.body[ast.get_docstring(function) is not None :]))
 
 
 def _fused_class(stock: type) -> type | None:
     """The class to put in this one's place, if its formula is known."""
     for formula in _FORMULAS:
         codes = [getattr(getattr(stock, name, None), "__code__", None) for name in formula.methods]
-        if list(map(_statements, codes)) == list(formula.methods.values()):
+        if list(map(statements, codes)) == list(formula.methods.values()):
             return _subclass(stock, formula.eps, formula.promotes)
     return None
 
@@ -127,20 +102,8 @@ def unfused_norm(module: nn.Module) -> bool:
 
 
 def replace_norm(module: Any) -> None:
-    """If this is a known norm, change its class, so that parameters, hooks and state-dict keys all stay."""
-    stock, own = type(module), vars(module)
-    if (
-        "weight" not in dict(module.named_parameters(recurse=False))
-        or "_norm" in own
-        or not (fused := _fused_class(stock))
-    ):
+    """If this is a known norm, change its class."""
+    if "weight" not in dict(module.named_parameters(recurse=False)) or "_norm" in vars(module):
         return
-    # A `device_map` wraps the forward and keeps the one that it found. Any other on the object is someone's choice.
-    forward = own.get(OLD_FORWARD, module.forward)
-    if getattr(forward, "__func__", None) is not stock.forward:
-        return
-    module.__class__ = fused
-    if OLD_FORWARD in own:
-        setattr(module, OLD_FORWARD, MethodType(_Fused.forward, module))
-    elif "forward" in own:  # the stock method, left behind when a `device_map` was removed
-        del module.forward
+    if (fused := _fused_class(type(module))) and running_forward(module) is type(module).forward:
+        change_class(module, fused)

@@ -14,6 +14,7 @@ from anymoe.models import llama4
 from anymoe.models.interface import NAME, PRECISION, on_interface, projections
 from anymoe.models.norms import replace_norm, unfused_norm
 from anymoe.models.private import EXPERTS_IMPLEMENTATION
+from anymoe.models.routers import replace_router
 from anymoe.nn.experts import Experts
 from anymoe.nn.stacks import layout_of
 from anymoe.ops.arguments import wants_fp8
@@ -21,14 +22,15 @@ from anymoe.ops.arguments import wants_fp8
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> Model:
+def patch(model: Model, *, precision: str | None = None, norms: bool = True, routers: bool = True) -> Model:
     """Make a transformers model run its routed experts on anymoe, in place, and return it.
 
-    Routers, shared experts, parameters and state-dict keys stay as they are.
+    Shared experts, parameters and state-dict keys stay as they are.
 
     Args:
         precision: "fp8_rowwise" runs the experts' products in FP8. Patching again changes it.
         norms: also run the RMSNorm layers whose formula anymoe knows.
+        routers: also run the routers whose formula it knows.
 
     Raises:
         ValueError: the model has no experts, or has some that anymoe cannot run. It is then left unchanged.
@@ -43,6 +45,8 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True) -> 
     for module in found.values():
         setattr(module, PRECISION, precision)
     for module in model.modules():
+        if routers:
+            replace_router(module)
         if llama4.replaceable(module):
             llama4.replace(module)
         # Every config, not only the experts': while decoding, `generate` pushes an outer one's choice inwards.

@@ -41,6 +41,8 @@ IGNORED_IF_STORED = checked_name("transformers:PreTrainedModel._keys_to_ignore_o
 IGNORED_IF_MISSING = checked_name("transformers:PreTrainedModel._keys_to_ignore_on_load_missing")
 IS_QUANTIZED = "_is_quantized"  # on a config. We only remove it, so a release need not have it
 
+LAYER_CHECKPOINT = "_gradient_checkpointing_func"  # on a layer. Under another name, replay would refuse its checkpoints
+
 revert_weight_conversion = require("transformers.core_model_loading:revert_weight_conversion")
 HAS_PEFT = checked_name("transformers:PreTrainedModel._hf_peft_config_loaded")
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anymoe.models.private import LAYER_CHECKPOINT
 from anymoe.models.routers import Outputs
 from anymoe.models.watch import Router, Span, Watcher, eagerly, overridden
-from anymoe.private.torch import forward_gradients, in_backward
+from anymoe.private.torch import WRAPPER_CHECKPOINT, forward_gradients, in_backward
 
-# Where a layer of transformers, and PyTorch's `checkpoint_wrapper`, keep their `checkpoint(function, *arguments)`.
-_CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
+_CHECKPOINTS = (LAYER_CHECKPOINT, WRAPPER_CHECKPOINT)
 _INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.uint32, torch.int32, torch.int64)
 
 
@@ -71,9 +71,8 @@ def _refuse_other_checkpoints() -> None:
             "a router runs in a checkpoint that cannot be replayed: it must be one of gradient_checkpointing_enable "
             "or of checkpoint_wrapper, inside the model"
         )
-    if (
-        torch.is_grad_enabled()
-    ):  # the other kind counts saved tensors, and will miss this one even if routers are frozen
+    # The other kind counts saved tensors, and will miss this one even if routers are frozen.
+    if torch.is_grad_enabled():
         torch.ones((), requires_grad=True).exp()
 
 

@@ -6,16 +6,14 @@ As with norms, classes named alike compute different things. So a router is know
 import functools
 import hashlib
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anymoe.models.norms import _ordinary, _statements
+from anymoe.models.known import change_class, ordinary, running_forward, statements
 from anymoe.ops.route import MOST_EXPERTS, route
-from anymoe.private.accelerate import OLD_FORWARD
 
 Outputs = tuple[Tensor, ...]
 
@@ -112,7 +110,7 @@ class _Routed(nn.Module):
     def forward(self, hidden_states: Tensor) -> Outputs:
         x, formula = hidden_states, self._formula
         flattens = not (formula.late_softmax or "scores" in formula.outputs)
-        if not (_ordinary(x) and _ordinary(self.weight) and (flattens or x.ndim == 2)):  # sharded or fp64, say
+        if not (ordinary(x) and ordinary(self.weight) and (flattens or x.ndim == 2)):  # sharded or fp64, say
             return self._stock.forward(self, x)
         logits = formula.logits(self, x.reshape(-1, self.weight.shape[1]))
         ids, weights = route(logits, self.top_k, **formula.options(self))
@@ -128,8 +126,8 @@ class _Routed(nn.Module):
 
 
 def _digest(stock: Any) -> str:
-    statements = _statements(getattr(stock.forward, "__code__", None))
-    return hashlib.sha256(str(statements).encode()).hexdigest()[:16]
+    body = statements(getattr(stock.forward, "__code__", None))
+    return hashlib.sha256(str(body).encode()).hexdigest()[:16]
 
 
 def _known(stock: type) -> Formula | None:
@@ -142,8 +140,7 @@ def _known(stock: type) -> Formula | None:
 
 def formula_of(module: Any) -> Formula | None:
     """None unless this is a known router, on `route` or not, that runs its class's own code."""
-    # A `device_map` wraps the forward and keeps the one that it found. Any other on the object is someone's choice.
-    function = getattr(vars(module).get(OLD_FORWARD, module.forward), "__func__", None)
+    function = running_forward(module)
     if function is _Routed.forward:
         return module._formula
     return _known(type(module)) if function is type(module).forward else None
@@ -170,13 +167,9 @@ def _fits(router: Any, formula: Formula) -> bool:
 
 
 def replace_router(module: Any) -> None:
-    """If this is a known router, change its class, so that parameters, hooks and state-dict keys all stay."""
+    """If this is a known router, change its class."""
     if isinstance(module, _Routed) or "weight" not in dict(module.named_parameters(recurse=False)):
         return
-    if not (formula := formula_of(module)) or not _fits(module, formula):
-        return
-    module.__class__ = _subclass(type(module), formula)
-    if OLD_FORWARD in vars(module):
-        setattr(module, OLD_FORWARD, MethodType(_Routed.forward, module))
-    elif "forward" in vars(module):  # the stock method, left behind when a `device_map` was removed
-        del module.forward
+    if (formula := formula_of(module)) and _fits(module, formula):
+        stock: type = type(module)
+        change_class(module, _subclass(stock, formula))

@@ -22,6 +22,7 @@ gradient_hooks = require("torch:Tensor._post_accumulate_grad_hooks")  # a descri
 JOIN_MESHES = "torch.distributed.device_mesh:DeviceMesh._concatenate"  # for `wraps`
 tree_leaves = require("torch.utils._pytree:tree_leaves")
 
+WRAPPER_CHECKPOINT = "checkpoint_fn"  # on a `checkpoint_wrapper`
 ORDINARY_TYPES = (Tensor, nn.Parameter)
 
 _once = functools.cache(require)

@@ -51,7 +51,7 @@ def load(
     for name in ("experts_implementation", "ignore_mismatched_sizes", "output_loading_info"):
         if name in arguments:
             raise TypeError(f"load sets {name} itself; to choose it, call from_pretrained and then anymoe.patch")
-    for name in ("precision", "norms"):
+    for name in ("precision", "norms", "routers"):
         if name in arguments:
             raise TypeError(f"load takes no {name}; give it to anymoe.patch")
     for name in ("split", "replicated", "transport", "gradients"):
