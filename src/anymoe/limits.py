@@ -1,5 +1,6 @@
 """Bounds on the files that we read, far above any real model's. A file is held to them before it costs memory."""
 
+import gc
 import json
 import os
 import re
@@ -13,7 +14,9 @@ MIB = 1 << 20
 SETTINGS = (32 * MIB, 500_000)  # the most bytes and values in a config
 INDEX = (128 * MIB, 1_000_000)
 TOKENIZER = (128 * MIB, 4_000_000)
-DEPTH = 32
+DEPTH, KEYS = 32, 1_000_000  # in any JSON file
+FIELDS = 50_000  # values that transformers copies over and over: a config's, apart from its list of quantized layers
+FILES = 10_000  # in an index
 HEADER_BYTES, HEADER_SHARE = 4 * MIB, 16  # a safetensors file's header may be this long, or this part of the file
 
 # By the keys that families use for them. transformers builds lists of these lengths as it reads a config.
@@ -38,12 +41,19 @@ def read_json(path: Path, limits: tuple[int, int] = SETTINGS) -> dict[str, Any]:
     data, nesting = read_bytes(path, limits[0]), f"{path} must be JSON that nests at most {DEPTH} deep"
     if sum(map(data.count, b",[{")) > limits[1]:
         raise OSError(f"{path} must be JSON of at most {limits[1]:,} values")
+    if data.count(b":") > KEYS:
+        raise OSError(f"{path} must be JSON of at most {KEYS:,} keys")
+    collects = gc.isenabled()
     try:
+        gc.disable()  # or it would take most of the time, and find nothing
         content = json.loads(data)
     except RecursionError:
         raise OSError(nesting) from None
     except ValueError as error:
         raise OSError(f"{path} must be JSON, but is damaged or incomplete: {error}") from None
+    finally:
+        if collects:
+            gc.enable()
     if not isinstance(content, dict):
         raise OSError(f"{path} must be JSON with an object, but holds no JSON object")
     level: list[Any] = [content]
@@ -57,6 +67,14 @@ def read_json(path: Path, limits: tuple[int, int] = SETTINGS) -> dict[str, Any]:
 def read_model_config(path: Path) -> dict[str, Any]:
     """A config.json whose sizes, and those of the configs within it, can be a model's."""
     config = read_json(path)
+    level: list[Any] = [config]
+    fields = 0
+    while level and fields <= FIELDS:
+        inner = (x if type(x) is list else [v for k, v in x.items() if k != "quantization_config"] for x in level)
+        fields += len(values := [value for each in inner for value in each])
+        level = [value for value in values if type(value) in (dict, list)]
+    if fields > FIELDS:
+        raise OSError(f"{path} must have at most {FIELDS:,} values outside its quantization_config")
     for key, value in _integers(config):
         for pattern, most in _MOST.items():
             if value > most and pattern.search(key):

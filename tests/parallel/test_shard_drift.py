@@ -83,6 +83,18 @@ def test_gradients_that_nothing_averages(world):
     assert alike(world, unaveraged, 100) is None
 
 
+def listed():
+    torch.manual_seed(dist.get_rank())
+    layer = build()
+    shard_experts(torch.nn.ModuleList([layer]), everyone())
+    with pytest.raises(ValueError, match=r"0\.router\.weight differs"):
+        layer(torch.randn(4, H))
+
+
+def test_layers_given_in_a_list_that_is_then_dropped():
+    ranks.run(2, listed)
+
+
 def seeds(compiled):
     torch.manual_seed(dist.get_rank())
     layer, x = shard_experts(build(), everyone()), torch.randn(4, H)

@@ -237,3 +237,16 @@ def initialised():
 def test_transformers_draws_each_share_its_own_weights():
     first, second = ranks.run(2, initialised)
     assert first != second
+
+
+@launched()
+def adafactor(folder):
+    model = shard_experts(anymoe.patch(AutoModelForCausalLM.from_config(config())), everyone())
+    arguments = TrainingArguments(folder, use_cpu=True, optim="adafactor", max_steps=1)
+    with pytest.raises(ValueError, match=r"Adafactor.*adamw_torch"):
+        Trainer(model, arguments, train_dataset=[{"input_ids": row, "labels": row} for row in TEXT]).train()
+
+
+@exhaustive
+def test_trainer_refuses_an_optimizer_that_cannot_step_shares(tmp_path):
+    ranks.run(2, adafactor, tmp_path)

@@ -172,6 +172,28 @@ def test_a_gradient_scaler_and_zero():
     ranks.run(2, other_tools)
 
 
+def overflow_under_fsdp2(fused):
+    mesh = grid(2)
+    model = shard_experts(build(), mesh["ep"])
+    fully_shard(model[1].experts, mesh=mesh["dp"])
+    fully_shard(model, mesh=mesh)
+    optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=fused), torch.amp.GradScaler("cpu", 8.0)
+    scaler.scale(model(torch.randn(TOKENS, H)).square().mean()).backward()
+    if dist.get_rank() == 1:
+        model[1].experts.down_proj.grad.to_local()[0] = torch.inf
+    if not fused:
+        scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    scaler.update()
+    return scaler.get_scale()
+
+
+@exhaustive
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overflow_in_fsdp2s_part_of_a_share_reaches_every_rank(fused):
+    assert ranks.run(4, overflow_under_fsdp2, fused) == [4.0] * 4
+
+
 def compiled():
 
     whole = build()
@@ -330,3 +352,37 @@ def test_a_rank_killed_in_save_state_leaves_the_old_state(tmp_path, rank):
         path.read_bytes() == (tmp_path / "state" / path.relative_to(tmp_path / "before")).read_bytes()
         for path in before
     )
+
+
+@launched()
+def interrupted(folder, call):
+    from accelerate import Accelerator
+    from accelerate.utils import ProjectConfiguration
+
+    project = ProjectConfiguration(str(folder), automatic_checkpoint_naming=call == "limited", total_limit=1)
+    accelerator, model = Accelerator(cpu=True, project_config=project), build(packed=call == "packed")
+    model, optimizer = accelerator.prepare(shard_experts(model, everyone()), adam(model))
+    save, moment = functools.partial(accelerator.save_state, folder), (random, "getstate", 1)
+    if call == "save_model":
+        save, moment = functools.partial(accelerator.save_model, model, folder, "8KB"), (accelerator, "save", 2)
+    for _ in range(2):
+        save()
+        train(model, optimizer, torch.randn(1, 1, TOKENS, H))
+    if accelerator.is_main_process:
+        shutil.copytree(folder, folder.with_name("before"))
+    with dying(0, *moment):
+        save()
+        dist.barrier()
+
+
+@exhaustive
+@pytest.mark.parametrize("call", ["save_model", "limited", "packed"])
+def test_a_rank_killed_in_accelerates_other_saves_leaves_the_old_files(tmp_path, call):
+    ranks.run(2, interrupted, tmp_path / "saved", call, dies=[0])
+    before = {
+        path.relative_to(tmp_path / "before"): path for path in (tmp_path / "before").rglob("*") if path.is_file()
+    }
+    assert len(before) > 2
+    assert all(path.read_bytes() == (tmp_path / "saved" / name).read_bytes() for name, path in before.items())
+    if call == "limited":
+        assert {name.parts[1] for name in before} == {"checkpoint_1"}

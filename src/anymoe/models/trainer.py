@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
+from transformers.optimization import Adafactor
 
 from anymoe.models import private
 from anymoe.models.checkpoint.save import check_savable, save_whole
 from anymoe.nn.experts import own_draws
 from anymoe.nn.stacks import SHARDING
-from anymoe.parallel.accelerator import meet_for, unwrapped
+from anymoe.parallel.accelerator import holds_shares, meet_for, unwrapped
 from anymoe.parallel.optimizers import loading_shares, saving_shares
 from anymoe.parallel.sharded import sharded_modules
 from anymoe.parallel.state import gather_whole
@@ -82,7 +83,10 @@ def _follow_trainer() -> None:
             self.model.state_dict()  # which refuses what it cannot hold
         if self.args.save_on_each_node:
             raise ValueError("save_on_each_node is set, but sharded experts need a folder that all ranks share")
-        return original(self, *args, **kwargs)
+        optimizer = original(self, *args, **kwargs)
+        if isinstance(unwrapped(optimizer), Adafactor) and holds_shares(optimizer):
+            raise ValueError("transformers' Adafactor cannot step sharded experts: use optim='adamw_torch'")
+        return optimizer
 
     @when_sharded("transformers:Trainer.save_model")
     def save_model(original: Method, self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -4,7 +4,9 @@ For any other model they do what they did.
 """
 
 import functools
+import shutil
 import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,15 @@ from torch.distributed.tensor import DTensor
 
 from anymoe.parallel.optimizers import loading_shares, saving_shares
 from anymoe.parallel.sharded import sharded_modules, shares_of
+from anymoe.parallel.staging import STAGE, staged
 from anymoe.parallel.state import gather_whole
 from anymoe.parallel.wrappers import MESHES
 from anymoe.private import wraps
 
 # Called by each `shard_experts`. `anymoe.models` adds what does the same for transformers.
 FOLLOWERS: list[Callable[[], None]] = []
+_prepared: weakref.WeakSet[Any] = weakref.WeakSet()  # the accelerators that hold a sharded model
+_saving: set[Any] = set()  # those of them that are in `save_state`
 
 
 def meet_for(model: Any, call: str) -> None:
@@ -47,11 +52,14 @@ def follow_accelerate() -> None:
             return original(model)
         return any(isinstance(weight, DTensor) and id(weight) not in shares for weight in model.parameters())
 
-    @wraps("accelerate:Accelerator.prepare")
     def prepare(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(sharded_modules, args)):
+        if any(map(sharded_modules, [*args, *kwargs.values()])):
             _check_accelerator(self)
+            _prepared.add(self)
         return original(self, *args, **kwargs)
+
+    for method in ("prepare", "prepare_model"):  # `prepare(shard_experts(...))` finds the first before it is wrapped
+        wraps(f"accelerate:Accelerator.{method}")(prepare)
 
     @wraps("accelerate:Accelerator.get_state_dict")
     def get_state_dict(original: Callable[..., Any], self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,11 +70,39 @@ def follow_accelerate() -> None:
         state = original(self, model, *args, **kwargs)
         return type(state)(gather_whole(state, self.is_main_process))
 
+    @wraps("accelerate:Accelerator.save_model")
+    def save_model(
+        original: Callable[..., Any], self: Any, model: Any, save_directory: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not (sharded_modules(model) and self.is_main_process):
+            return original(self, model, save_directory, *args, **kwargs)
+        with staged(Path(save_directory)) as stage:
+            return original(self, model, stage, *args, **kwargs)
+
+    @wraps("accelerate:Accelerator.save_state")
+    def save_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+        """accelerate would meet `total_limit` by removing old checkpoints before it writes the new one."""
+        if self not in _prepared:
+            return original(self, *args, **kwargs)
+        project = self.project_configuration
+        limit, project.total_limit = project.total_limit, None
+        _saving.add(self)
+        try:
+            folder = original(self, *args, **kwargs)
+        finally:
+            project.total_limit = limit
+            _saving.remove(self)
+        if limit is not None and project.automatic_checkpoint_naming and self.is_main_process:
+            others = [path for path in folder.parent.glob("checkpoint_[0-9]*") if path != folder]
+            for path in sorted(others, key=lambda path: (len(path.name), path.name), reverse=True)[max(limit - 1, 0) :]:
+                shutil.rmtree(path)
+        return folder
+
     @wraps(SAVE_STATE)
     def save(original: Callable[..., Any], folder: str, states: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
-        if not any(_holds_shares(optimizer) for optimizer in optimizers):
+        if not _saving and not any(holds_shares(optimizer) for optimizer in optimizers):
             return original(folder, states, optimizers, *args, **kwargs)
-        ranks, stage = PartialState(), Path(folder, ".unfinished")
+        ranks, stage = PartialState(), Path(folder, STAGE)
         stage.mkdir(exist_ok=True)
         with saving_shares([unwrapped(optimizer) for optimizer in optimizers], folder, ranks.device):
             original(stage, states, optimizers, *args, **kwargs)
@@ -101,7 +137,7 @@ def unwrapped(optimizer: Any) -> Any:
     return unwrapped(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
-def _holds_shares(optimizer: Any) -> bool:
+def holds_shares(optimizer: Any) -> bool:
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     return any(isinstance(weight, DTensor) and weight.device_mesh in MESHES.values() for weight in weights)
 

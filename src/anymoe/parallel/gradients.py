@@ -1,7 +1,8 @@
 """The way from a share's DTensor to its values, and of its gradient back to whatever clips or scales it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -81,6 +82,10 @@ def _retype(tensors: list[Any], kind: type) -> None:
 
 def _call(function: Callable[..., Any], name: str, args: Any) -> Any:
     tensors = args[0] if args and isinstance(args[0], list | tuple) else ()
+    if "non_finite_check" in name:  # PyTorch shares an overflow only along the dimensions that cut the first tensor
+        return _by_kind(
+            function, [(t.device_mesh, t.placements) if isinstance(t, DTensor) else None for t in tensors], args
+        )
     spread = [isinstance(tensor, DTensor) for tensor in tensors]
     if any(spread) and not all(spread):
         if name == "stack":
@@ -90,14 +95,24 @@ def _call(function: Callable[..., Any], name: str, args: Any) -> Any:
     return function(*args)
 
 
-def _by_kind(function: Callable[..., Any], spread: list[bool], args: Any) -> list[Tensor] | None:
-    """An operator on lists, once for the plain tensors and once for the DTensors."""
+def _by_kind(function: Callable[..., Any], kinds: list[Any], args: Any) -> list[Tensor] | None:
+    """An operator on lists, once for each kind of tensor."""
     results: dict[int, Tensor] = {}
-    for kind in (False, True):
-        places = [place for place, found in enumerate(spread) if found == kind]
+    for kind in dict.fromkeys(kinds):
+        places = [place for place, found in enumerate(kinds) if found == kind]
         part = function(*([arg[place] for place in places] if isinstance(arg, list | tuple) else arg for arg in args))
         results |= zip(places, part or (), strict=False)
     return [results[place] for place in sorted(results)] or None
+
+
+@contextlib.contextmanager
+def as_gradients(grads: list[Any]) -> Iterator[None]:
+    """Within it, those that FSDP2 has made are `Gradient`s too."""
+    _retype(spread := [grad for grad in grads if type(grad) is DTensor], Gradient)
+    try:
+        yield
+    finally:
+        _retype(spread, DTensor)
 
 
 def _mark(weight: Tensor) -> None:

@@ -5,7 +5,7 @@ import functools
 import shutil
 import uuid
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from anymoe.parallel.agreement import gather
+from anymoe.parallel.gradients import as_gradients
 from anymoe.parallel.state import check_own, cut_like
 from anymoe.parallel.watch import EARLY, STEPS, WATCHES, capturing
+from anymoe.private import wraps
 from anymoe.private.torch import in_backward
 
 _FOLDER = "expert_state"  # begins the name of the folder that holds an optimizer's state for the shares
@@ -43,6 +45,14 @@ _outermost: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # ZeRO steps an inne
 def follow_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    for method in ("unscale_", "step"):
+        wraps(f"torch.amp:GradScaler.{method}")(_scale)
+
+
+def _scale(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """FSDP2 cuts experts along more dimensions than other weights, and an overflow in them must reach every rank."""
+    with as_gradients([weight.grad for group in optimizer.param_groups for weight in group["params"]]):
+        return original(scaler, optimizer, *args, **kwargs)
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:

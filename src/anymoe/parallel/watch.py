@@ -40,6 +40,7 @@ class Watch:
         self, module: nn.Module, link: Link, device: torch.device, width: int, same_tokens: bool, timeout: float
     ) -> None:
         self.module, self.link, self.device, self.timeout = weakref.ref(module), link, device, timeout
+        self.parts = weakref.WeakValueDictionary(module.named_modules())  # which outlive a list made for the call
         self.same_tokens, self.ranks = same_tokens, set(dist.get_process_group_ranks(link.group))
         self.first: Tensor | None = None  # the tag of the layer that was called first
         self.stepping = link.add_layer("the weights after an optimizer's step")
@@ -104,14 +105,17 @@ class Watch:
 
     def replicas(self) -> dict[str, Tensor]:
         """This rank's values of the weights of which every rank must hold the same."""
-        module = self.module()
+        if (module := self.module()) is not None:
+            weights = list(module.named_parameters())
+        else:
+            weights = [item for name, part in self.parts.items() for item in part.named_parameters(name, recurse=False)]
         found: dict[str, Tensor] = {}
 
         @functools.cache
         def spans_ranks(mesh: DeviceMesh) -> bool:
             return len(self.ranks.intersection(mesh.mesh.flatten().tolist())) > 1
 
-        for name, weight in module.named_parameters() if module is not None else ():
+        for name, weight in weights:
             if isinstance(weight, DTensor) and spans_ranks(weight.device_mesh):
                 continue
             if weight.is_meta or nn.parameter.is_lazy(weight) or not weight.is_floating_point():

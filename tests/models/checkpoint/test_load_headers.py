@@ -196,7 +196,7 @@ def test_a_model_that_is_too_large_by_any_key(save, refused, monkeypatch, limit,
 def test_damaged_json(save, refused, name):
     file = save(shards=2) / name
     for text, message in [
-        ("[" * 100_000 + "]" * 100_000, "at most 32 deep"),
+        ("[" * 40_000 + "]" * 40_000, "at most 32 deep"),
         ('{"a":' * 33 + "1" + "}" * 33, "at most 32 deep"),
         ("[" + "1," * 1_000_000 + "1]", "000 values"),
         ("[]", "no JSON object"),
@@ -207,6 +207,23 @@ def test_damaged_json(save, refused, name):
     with file.open("wb") as sparse:
         sparse.truncate(limits.INDEX[0] + 1)
     refused(file.parent, name, "must have at most .* MiB", OSError)
+
+
+def test_files_that_would_take_long_to_judge(save, refused, tmp_path):
+    folder = save(shards=2)
+    config = json.loads((folder / "config.json").read_text())
+    for name, content, message in [
+        (INDEX, {"metadata": {}, "weight_map": {n: f"{n}.safetensors" for n in range(10_001)}}, "at most 10,000"),
+        ("generation_config.json", {"more": [0] * 50_000}, "50,000 values"),
+        ("config.json", config | {"more": [[0]] * 25_000}, "50,000 values"),
+    ]:
+        (folder / name).write_text(json.dumps(content))
+        refused(folder, name, message, OSError)
+    (file := tmp_path / "long.json").write_text(json.dumps({"quantization_config": {"ignore": [""] * 60_000}}))
+    assert len(limits.read_model_config(file)["quantization_config"]["ignore"]) == 60_000
+    file.write_text("{" + '"":0,' * limits.KEYS + '"":0}')
+    with pytest.raises(OSError, match="1,000,000 keys"):
+        limits.read_json(file, limits.TOKENIZER)
 
 
 def test_an_index_or_settings_of_the_wrong_form(save, refused):

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 
-from anymoe.limits import read_model_config
+from anymoe.limits import FIELDS, SETTINGS, read_model_config
 from anymoe.models.checkpoint.folder import Folder, blaming, check_name
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
@@ -56,7 +56,7 @@ def read_config(folder: Folder, arguments: dict[str, Any]) -> PreTrainedConfig:
 
 def check_generation_config(folder: Folder) -> None:
     """transformers passes over a file that it cannot parse, and so loses the end tokens."""
-    if settings := folder.read("generation_config.json"):
+    if settings := folder.read("generation_config.json", (SETTINGS[0], FIELDS)):
         with blaming(f"{folder.name('generation_config.json')} has settings that transformers refuses"):
             GenerationConfig.from_dict(settings)
 
@@ -73,8 +73,10 @@ def build_empty(path: str, config: PreTrainedConfig, trusted: bool) -> tuple[Any
     with blaming(f"{path} describes a model that cannot be built"):
         saved = _saved_class(config)
         build = saved or functools.partial(AutoModelForCausalLM.from_config, trust_remote_code=trusted)
+        plain = copy.copy(config)
+        vars(plain).pop("quantization_config", None)  # it may be long, and transformers copies a config many times
         with torch.device("meta"), nn.modules.module.register_module_module_registration_hook(count):
-            model = build(copy.deepcopy(config))
+            model = build(copy.deepcopy(plain))
     with blaming(path):
         stored = model.state_dict().keys()
         computed = {name: buffer.numel() for name, buffer in model.named_buffers() if name not in stored}

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from anymoe.limits import INDEX, SETTINGS, read_json
+from anymoe.limits import FILES, INDEX, SETTINGS, read_json
 from anymoe.models.private import cached_files, file_or_none
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -80,8 +80,10 @@ class Folder:
             raise OSError(f"{path} is a damaged or incomplete index: it must have a metadata and a weight_map object")
         if not all(isinstance(name, str) for name in places.values()):
             raise OSError(f"{path} is a damaged index: its weight_map must give a file's name for each weight")
+        if len(names := set(places.values())) > FILES:
+            raise OSError(f"{path} lists {len(names):,} files, but must list at most {FILES:,}")
         paths = {}
-        for name in sorted(set(places.values())):
+        for name in sorted(names):
             paths[name] = self.name(check_name(name, (ending,), path))
             if self.local and not os.path.isfile(paths[name]):
                 raise FileNotFoundError(f"{paths[name]} is missing, but {path.name} lists it")

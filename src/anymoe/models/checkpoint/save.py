@@ -1,21 +1,11 @@
-"""`save_pretrained` for a model whose experts are sharded: all of it, and wholly or not at all.
+"""`save_pretrained` for a model whose experts are sharded: all of it, and wholly or not at all."""
 
-The files are written to a folder of their own and then moved in under names that are free. Until the index that lists
-them replaces the old one, the folder opens as the old model.
-"""
-
-import contextlib
-import json
 import os
-import re
-import shutil
-import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -27,9 +17,9 @@ from anymoe.models.private import revert_weight_conversion
 from anymoe.parallel.accelerator import meet_for
 from anymoe.parallel.agreement import gather
 from anymoe.parallel.sharded import sharded_modules
+from anymoe.parallel.staging import staged
 from anymoe.parallel.state import gather_whole
 
-_STAGE = ".unfinished"
 _FILE_BYTES = 2**30  # smaller stacks share a file
 
 State = dict[str, Tensor]
@@ -70,7 +60,7 @@ def save_whole(
     failure = None
     if writes:
         try:
-            with _staged(Path(save_directory), options.get("variant")) as stage:
+            with staged(Path(save_directory), options.get("variant")) as stage:
                 original = options.get("save_original_format", True) and _converts_apart(model, rest, stacks)
                 save_pretrained(model, stage, state_dict=rest, **options | {"save_original_format": original})
                 limit = min(convert_file_size_to_int(options.get("max_shard_size", _FILE_BYTES)), _FILE_BYTES)
@@ -129,47 +119,3 @@ def _write_stacks(stage: Path, stacks: Iterator[State], limit: int) -> None:
             held[key] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses views
     if held:
         flush()
-
-
-@contextlib.contextmanager
-def _staged(folder: Path, variant: str | None) -> Iterator[Path]:
-    stage, new = folder / _STAGE, not folder.exists()
-    shutil.rmtree(stage, ignore_errors=True)  # of a save that was killed
-    stage.mkdir(parents=True)
-    try:
-        yield stage
-        _move_in(stage, folder, "" if variant is None else f".{variant}")
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
-        if new and not any(folder.iterdir()):
-            folder.rmdir()
-
-
-def _move_in(stage: Path, folder: Path, variant: str) -> None:
-    stem, index = f"model{variant}", stage / f"model.safetensors.index{variant}.json"
-    pattern = rf"{re.escape(stem)}((-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}})?\.safetensors"
-    old = sorted(
-        (path for path in folder.iterdir() if re.fullmatch(pattern, path.name)), key=lambda path: len(path.name)
-    )
-    files = sorted(stage.glob("*.safetensors"))
-    names = [f"{stem}-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
-    if any((folder / name).exists() for name in names):
-        tagged = f"{stem}-{uuid.uuid4().hex[:8]}"
-        names = [name.replace(stem, tagged, 1) for name in names]
-
-    weight_map: dict[str, str] = {}
-    size = sum(path.stat().st_size for path in files)
-    for path, name in zip(files, names, strict=True):
-        with safe_open(path, "pt") as opened:
-            weight_map |= dict.fromkeys(opened.keys(), name)
-    index.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2, sort_keys=True))
-    for path in stage.iterdir():
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
-
-    for path, name in zip(files, names, strict=True):
-        path.replace(folder / name)
-    for path in sorted(stage.iterdir(), key=lambda path: path == index):
-        path.replace(folder / path.name)
-    for path in [*old, folder / "hf_quant_config.json"]:  # first a lone file, which loaders prefer to an index
-        path.unlink(missing_ok=True)
