@@ -13,7 +13,8 @@ Quantize = Annotated[
     Literal["nvfp4", "mxfp4", "fp8_block"] | None, typer.Option(help="Pack a 16-bit model's experts while it loads.")
 ]
 Adapters = Annotated[
-    Path | None, typer.Option(exists=True, dir_okay=False, help="A file that anymoe.nn.save_adapters wrote.")
+    Path | None,
+    typer.Option(exists=True, help="A LoRA folder of PEFT's, or a file that anymoe.nn.save_adapters wrote."),
 ]
 DeviceMap = Annotated[
     str | None,

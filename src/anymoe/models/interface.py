@@ -18,12 +18,14 @@ def projections(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
-def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **pairs: Any
+) -> Tensor:
     """The weighted sum [T,H] of the chosen experts. Expert parallelism's sentinel id, E, is one that we skip."""
     layout = _layout(module)
     # transformers 5.17 has no such flag, and a module is slow to say that it lacks an attribute.
     if not ("has_post_expert_norm" in module.__dict__ and module.has_post_expert_norm):
-        out = run_experts(module, layout, hidden_states, top_k_index, top_k_weights)
+        out = run_experts(module, layout, hidden_states, top_k_index, top_k_weights, **pairs)
         return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 
     # The norm stands between each expert and its weight, so every slot runs as a token of its own.
@@ -32,7 +34,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     ids = top_k_index.reshape(-1, 1)
     count = getattr(module, SHARDING).experts if hasattr(module, SHARDING) else module.down_proj.shape[0]
     skipped = (ids < 0) | (ids >= count)
-    out = run_experts(module, layout, rows, ids, torch.ones_like(ids, dtype=torch.float32))
+    out = run_experts(module, layout, rows, ids, torch.ones_like(ids, dtype=torch.float32), **pairs)
     out = post_expert_norm(module)(out, ids.masked_fill(skipped, 0).flatten()).masked_fill(skipped, 0)
     return (out.view(tokens, top_k, hidden).float() * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 

@@ -15,8 +15,8 @@ from anymoe.private.accelerate import OLD_FORWARD
 class SparseLlama4Experts(Llama4TextExperts):
     """Takes the routing, as the experts of other families do."""
 
-    def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return run_experts(self, self._layout(), hidden_states, ids, weights)
+    def forward(self, hidden_states: Tensor, ids: Tensor, weights: Tensor, **pairs: Any) -> Tensor:
+        return run_experts(self, self._layout(), hidden_states, ids, weights, **pairs)
 
     def _layout(self) -> Layout:
         return Layout(plain_gate(self), True, transposed=True, weight_input=True, precision=getattr(self, PRECISION))
@@ -35,16 +35,22 @@ class SparseLlama4Moe(Llama4TextMoe):
         return self.shared_expert(x) + self.experts(x, ids, weights), logits
 
 
+def experts_of(block: Any) -> Any:
+    """They may be within PEFT's wrappers."""
+    experts = block.experts
+    return experts.get_base_layer() if hasattr(experts, "get_base_layer") else experts
+
+
 def replaceable(block: Any) -> bool:
     """Whether this is a Llama 4 block whose code nothing but accelerate or we have altered."""
-    if type(block) is not Llama4TextMoe or type(block.experts) is not Llama4TextExperts:
+    if type(block) is not Llama4TextMoe or type(experts_of(block)) is not Llama4TextExperts:
         return type(block) is SparseLlama4Moe
-    return all("forward" not in vars(module) or _dispatched(module) for module in (block, block.experts))
+    return all("forward" not in vars(module) or _dispatched(module) for module in (block, experts_of(block)))
 
 
 def replace(block: Any) -> None:
     """Change the classes rather than the objects, so that parameters, hooks and state-dict keys all stay."""
-    for module, sparse in ((block, SparseLlama4Moe), (block.experts, SparseLlama4Experts)):
+    for module, sparse in ((block, SparseLlama4Moe), (experts_of(block), SparseLlama4Experts)):
         module.__class__ = sparse
         if _dispatched(module):
             setattr(module, OLD_FORWARD, MethodType(sparse.forward, module))

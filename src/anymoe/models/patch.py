@@ -75,7 +75,7 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
         if on_interface(module):
             found[name] = module
         elif llama4.replaceable(module):
-            found[f"{name}.experts".lstrip(".")] = module.get_submodule("experts")
+            found[f"{name}.experts".lstrip(".")] = llama4.experts_of(module)
 
     for name, module in model.named_modules():
         if _looks_routed(name, module) and not any(_nested(name, known) for known in found):
@@ -88,7 +88,7 @@ def find_experts(model: nn.Module) -> dict[str, nn.Module]:
     if not found:
         raise ValueError(f"{type(model).__name__} has no experts, but anymoe needs a Mixture-of-Experts model")
     for name in found:
-        block = model.get_submodule(name.rpartition(".")[0])
+        block = model.get_submodule(name.replace(".base_layer", "").rpartition(".")[0])
         if getattr(model, "use_kernels", False) and hasattr(block, "kernel_layer_name"):
             raise ValueError(f"anymoe cannot run {name}: use_kernels=True has given its whole block to a hub kernel")
     return found

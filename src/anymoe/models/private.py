@@ -46,11 +46,13 @@ LAYER_CHECKPOINT = "_gradient_checkpointing_func"  # on a layer. Under another n
 revert_weight_conversion = require("transformers.core_model_loading:revert_weight_conversion")
 HAS_PEFT = checked_name("transformers:PreTrainedModel._hf_peft_config_loaded")
 
-# For `wraps`, which looks them up when a model is first sharded: Trainer is slow to import.
+# For `wraps`, which looks them up only when they are needed: Trainer is slow to import.
 INITIALIZE_WEIGHTS = "transformers:PreTrainedModel._initialize_weights"
 TRAINER_SAVE = "transformers:Trainer._save"
 TRAINER_SAVE_OPTIMIZER = "transformers:Trainer._save_optimizer_and_scheduler"
 TRAINER_LOAD_OPTIMIZER = "transformers:Trainer._load_optimizer_and_scheduler"
+TRAINER_RESUME = "transformers:Trainer._load_from_checkpoint"
+TRAINER_LOAD_BEST = "transformers:Trainer._load_best_model"
 TRAINER_AFTER_LOAD = "transformers:Trainer._issue_warnings_after_load"
 
 cached_files = require("transformers.utils.hub:cached_files")

@@ -74,7 +74,7 @@ class Quantizer(InformedQuantizer):
     manifest: Manifest | None = None
 
     def is_serializable(self) -> bool:
-        advice = "keep the checkpoint you loaded, and save adapters with anymoe.nn.save_adapters"
+        advice = "keep the checkpoint you loaded, and save adapters by PEFT or anymoe.nn.save_adapters"
         logging.get_logger("transformers").warning(f"anymoe cannot save packed weights: {advice}")
         return False
 
@@ -160,9 +160,15 @@ class Quantizer(InformedQuantizer):
         for part in model.modules():
             if isinstance(part, PreTrainedModel):  # each has a `save_pretrained`, which must refuse packed weights
                 part.hf_quantizer = self  # type: ignore[assignment]
-                if not any(assembly.format for assembly in assemblies):
-                    self.remove_quantization_config(part)
-                    vars(part.config).pop(IS_QUANTIZED, None)
+        if not any(assembly.format for assembly in assemblies):
+            self.leave(model)
+
+    def leave(self, model: nn.Module) -> None:
+        """Make a model that has nothing packed an ordinary one."""
+        for part in model.modules():
+            if isinstance(part, PreTrainedModel):
+                self.remove_quantization_config(part)
+                vars(part.config).pop(IS_QUANTIZED, None)
 
 
 def _proxy(weight: Tensor | Packed) -> Tensor:
@@ -173,7 +179,7 @@ def _proxy(weight: Tensor | Packed) -> Tensor:
 
 
 def _check_implementation(module: Any, _: Any) -> None:
-    if not on_anymoe(module):
+    if not on_anymoe(module) and any(isinstance(child, Packed) for child in module.children()):
         raise ValueError(f"{type(module).__name__} is packed, which only anymoe runs; call anymoe.patch again")
 
 

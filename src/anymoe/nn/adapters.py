@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from anymoe.limits import open_safetensors
 from anymoe.nn.arguments import check_factor, check_sizes
 from anymoe.nn.saving import write_whole
-from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, layout_of, stacks_of
+from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, layout_of, rebound, stacks_of
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # how `torch.compile` and checkpointing hold a module
+USE_PEFT = 'train peft.get_peft_model(model, peft.LoraConfig(target_parameters=["gate_up_proj", "down_proj"], ...))'
+MIXED = f"PEFT would freeze the adapters of anymoe.nn, or leave them out of its files: in their place, {USE_PEFT}"
 
 
 class Adapter(nn.Module):
@@ -43,6 +45,14 @@ class Adapter(nn.Module):
         return f"rank={self.down_a.shape[1]}"
 
 
+def has_adapters(model: nn.Module) -> bool:
+    return any(isinstance(module, Adapter) for module in model.modules())
+
+
+def _peft_layers(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
+
+
 def _key(module: nn.Module, name: str) -> str:
     """Where the adapter of the experts with this name is. Wrappers that serve training are no part of a saved name."""
     parts = []
@@ -63,6 +73,11 @@ def _check_in_use(module: nn.Module, _: Any) -> None:
     """transformers' own implementations would run the experts as if they had no adapter."""
     if hasattr(module, ADAPTER) and layout_of(module) is None:
         raise ValueError(f"{type(module).__name__} has an adapter, which only anymoe runs; call anymoe.patch again")
+    if hasattr(module, ADAPTER) and rebound(module):
+        raise ValueError(
+            f"{type(module).__name__} has an adapter, which only anymoe runs, but its forward has been replaced: "
+            "leave out use_liger_kernel, or whatever else did that"
+        )
 
 
 class _Host(NamedTuple):
@@ -127,6 +142,8 @@ def add_adapters(
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point or dtype.itemsize < 2:
         raise TypeError(f"dtype is {dtype!r}, but must be a floating-point torch.dtype of 16 bits or more")
     hosts = _hosts(model)
+    if _peft_layers(model):
+        raise ValueError(MIXED)
     _check_unwrapped(model, hosts, "FSDPModule", "DistributedDataParallel")
     for name, host in hosts.items():
         if host.adapter is not None:
@@ -206,21 +223,33 @@ def load_adapters(model: nn.Module, file: str | os.PathLike[str], *, freeze: boo
 
     `freeze` is as for `add_adapters`, and counts only where the model had no adapters.
     """
-    loaded = []
     with open_adapters(file) as opened:
-        hosts, shapes = _hosts(model), {key: opened.get_slice(key).get_shape() for key in opened.keys()}  # noqa: SIM118
-        _check_shapes(hosts, shapes, f"in {file}")
-        _check_unwrapped(model, hosts, "FSDPModule")
-        new = {name: host for name, host in hosts.items() if host.adapter is None and f"{name}.scale" in shapes}
-        _check_unwrapped(model, new, "DistributedDataParallel")
-        for name, host in hosts.items():
-            if f"{name}.down_a" not in shapes:  # only some layers were adapted
-                continue
-            state = {part: opened.get_tensor(f"{name}.{part}") for part in host.shapes(1)}
-            adapter = host.adapter or host.new_adapter(state["down_a"].shape[1], 1.0, state["down_a"].dtype)
-            for part, tensor in adapter.state_dict().items():  # in the adapter's dtype, which may be narrower
-                _check_values(f"{name}.{part}", state[part].to(tensor.dtype), f"in {file}")
-            loaded.append((host.module, adapter, state))
+        read_adapters(model, {key: (opened, key) for key in opened.keys()}, file, freeze)  # noqa: SIM118
+
+
+def read_adapters(model: nn.Module, places: dict[str, tuple[Any, str]], file: object, freeze: bool) -> None:
+    """`places` has, for each of the model's keys, an open safetensors file and the key in it."""
+
+    def read(key: str) -> Tensor:
+        opened, stored = places[key]
+        return opened.get_tensor(stored)
+
+    if any(weight.requires_grad for layer in _peft_layers(model) for weight in layer.parameters()):
+        raise ValueError(MIXED)
+    hosts, loaded = _hosts(model), []
+    shapes = {key: opened.get_slice(stored).get_shape() for key, (opened, stored) in places.items()}
+    _check_shapes(hosts, shapes, f"in {file}")
+    _check_unwrapped(model, hosts, "FSDPModule")
+    new = {name: host for name, host in hosts.items() if host.adapter is None and f"{name}.scale" in shapes}
+    _check_unwrapped(model, new, "DistributedDataParallel")
+    for name, host in hosts.items():
+        if f"{name}.down_a" not in shapes:  # only some layers were adapted
+            continue
+        state = {part: read(f"{name}.{part}") for part in host.shapes(1)}
+        adapter = host.adapter or host.new_adapter(state["down_a"].shape[1], 1.0, state["down_a"].dtype)
+        for part, tensor in adapter.state_dict().items():  # in the adapter's dtype, which may be narrower
+            _check_values(f"{name}.{part}", state[part].to(tensor.dtype), f"in {file}")
+        loaded.append((host.module, adapter, state))
 
     if freeze and all(host.adapter is None for host in hosts.values()):
         model.requires_grad_(False)

@@ -1,19 +1,23 @@
 """Runs any module that holds stacked experts: ours, or one that `anymoe.models` has described.
 
-Adapters and sharding attach to such a module as attributes, and take effect here.
+Our adapters and sharding attach to such a module as attributes, PEFT's come as keywords, and all take effect here.
 """
 
 from collections.abc import Callable
+from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from anymoe.activation import Activation
 from anymoe.formats import Packed
-from anymoe.ops.experts.api import experts
+from anymoe.ops.experts.api import Adapter, experts
 
 ADAPTER = "adapter"  # a child module, called with x for the keywords of `anymoe.experts`
 SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights)
+UNSHARDED = "the experts are sharded, but adapters need them whole: leave them out of the targets, or do not shard"
 
 AnyActivation = str | Activation | Callable[[Tensor], Tensor]
 
@@ -87,9 +91,28 @@ def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: 
     )
 
 
-def run_experts(module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def rebound(module: nn.Module) -> bool:
+    """Whether this one object has been given another class's forward, as Liger does, and so never reaches us."""
+    forward = module.__dict__.get("forward")
+    if isinstance(forward, partial):  # a `device_map` wraps the one that it finds
+        forward = getattr(forward, "__wrapped__", None)
+    return isinstance(forward, MethodType) and forward.__func__ is not type(module).forward
+
+
+def joined(pairs: list[Adapter]) -> Adapter:
+    """The sum of several adapters is one whose rank is the sum of theirs."""
+    if len(pairs) == 1:
+        return pairs[0]
+    return torch.cat([a for a, _ in pairs], 1), torch.cat([b for _, b in pairs], 2)
+
+
+def run_experts(module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **pairs: Adapter) -> Tensor:
     """The weighted sum [T,H] of the module's experts that ids [T,k] names for x [T,H]."""
     if (sharding := getattr(module, SHARDING, None)) is not None:
+        if pairs:
+            raise ValueError(UNSHARDED)
         return sharding(module, layout, x, ids, weights)
-    adapter = getattr(module, ADAPTER, None)
-    return run_stacks(stacks_of(module, layout), layout, x, ids, weights, **({} if adapter is None else adapter(x)))
+    if (adapter := getattr(module, ADAPTER, None)) is not None:
+        for name, pair in adapter(x).items():
+            pairs[name] = joined([pairs[name], pair]) if name in pairs else pair
+    return run_stacks(stacks_of(module, layout), layout, x, ids, weights, **pairs)

@@ -12,13 +12,18 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from anymoe.formats.codes import find_format
+from anymoe.limits import open_safetensors
 from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config
-from anymoe.models.checkpoint.files import list_weights
-from anymoe.models.checkpoint.fit import check_fit, check_report
+from anymoe.models.checkpoint.files import Weight, list_weights
+from anymoe.models.checkpoint.fit import Destinations, check_fit, check_report
 from anymoe.models.checkpoint.folder import HUB_ARGUMENTS, Folder, blaming
 from anymoe.models.checkpoint.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
+from anymoe.models.lora.folder import CONFIG, check_lora, load_lora
 from anymoe.models.patch import patch
+from anymoe.models.private import get_model_conversion_mapping
 from anymoe.models.quantizer import PackedConfig
+from anymoe.nn.adapters import read_adapters
+from anymoe.nn.stacks import ADAPTER
 
 _EXPANDED = {"fp8": "block FP8", "mxfp4": "MXFP4"}  # the methods that transformers can expand, and their tensors' names
 # These make transformers read or cut the experts itself.
@@ -35,7 +40,7 @@ def load(
     """A model from the Hugging Face hub or a folder, as the class that saved it, with its experts on anymoe.
 
     NVFP4, MXFP4 and block FP8 weights stay packed. Pickled weights need `use_safetensors=False`, and the checkpoint's
-    own code needs `trust_remote_code=True`.
+    own code needs `trust_remote_code=True`. A LoRA folder of PEFT's gives a `PeftModel` over the model that it names.
 
     Args:
         quantize: "nvfp4", "mxfp4" or "fp8_block" packs an unquantized model's experts as they are read.
@@ -63,46 +68,81 @@ def load(
 
     # All that the config can tell is checked before any weights are downloaded.
     folder = Folder(source, arguments)
+    adapted = folder.read(CONFIG) is not None
+    if adapted and not folder.find("config.json"):
+        return _load_with_lora(folder, quantize=quantize, mesh=mesh, **from_pretrained_arguments)
     config = read_config(folder, arguments)
     scheme, expands = _read_scheme(folder, config, quantize, arguments)
     loader, empty = build_empty(folder.name("config.json"), config, arguments["trust_remote_code"])
     if arguments.get("generation_config") is None:
         check_generation_config(folder)
-    folder.read("adapter_config.json")  # which transformers reads if PEFT is installed
     given = arguments
     if ours := bool((scheme and not expands) or quantize or shard):
+        if adapted:  # transformers would add the adapter before the experts are there
+            raise ValueError(f"{source} holds a model and {CONFIG}, but to pack or shard it they need a folder each")
         packing = PackedConfig(scheme=scheme, quantize=None if scheme else quantize)
         arguments = _through_quantizer(config, packing, arguments)
 
     # All that the headers can tell is checked before any weights are read.
-    if not given.get("gguf_file") and _check_weights(folder, config, empty, scheme, ours, given):
+    weights = [] if given.get("gguf_file") else _check_weights(folder, config, empty, scheme, ours, given)
+    if weights:
         arguments |= {"force_download": False}  # they are fresh
+    adapters = _find_adapters(empty, weights, given.get("key_mapping"))
+    if adapters and shard:
+        raise ValueError(f"{source} holds adapters, but sharded experts can have none: leave out mesh")
     model, report = _from_pretrained(loader, folder, arguments)
+    report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not (adapters and _of_adapter(key))]
     check_report(source, report)
-    if not ours:
-        return patch(model)
-    quantizer = model.hf_quantizer
-    check_report(source, report | {"mismatched_keys": quantizer.mismatched(model)})
+    if ours:
+        quantizer = model.hf_quantizer
+        check_report(source, report | {"mismatched_keys": quantizer.mismatched(model)})
+        quantizer.fill(model, (lambda read: shard(patch(model), _read=read)) if shard else None)
     if not shard:
-        quantizer.fill(model, None)
-        return patch(model)
-    quantizer.fill(model, lambda read: shard(patch(model), _read=read))
+        patch(model)
+    if adapters:
+        read_adapters(model, adapters, source, freeze=True)
     return model
+
+
+def _load_with_lora(folder: Folder, **arguments: Any) -> Any:
+    saved = check_lora(folder)
+    if not isinstance(base := saved.get("base_model_name_or_path"), str) or not base:
+        raise ValueError(f"base_model_name_or_path in {folder.name(CONFIG)} is {base!r}, but must name the model")
+    arguments = arguments | {"subfolder": "", "revision": saved.get("revision")}  # the caller's are the adapter's
+    if not Folder(os.path.expanduser(base), arguments).find("config.json"):
+        raise FileNotFoundError(f"{base}, which {folder.name(CONFIG)} names as its model, has no config.json")
+    return load_lora(load(base, **arguments), folder)
+
+
+def _of_adapter(key: str) -> bool:
+    return key.split(".")[-2:-1] == [ADAPTER] and key.endswith(("_a", "_b", ".scale"))
+
+
+def _find_adapters(empty: Any, weights: list[Weight], key_mapping: Any) -> dict[str, tuple[Any, str]]:
+    """What `add_adapters` made and `save_pretrained` wrote among the weights, as `read_adapters` takes it."""
+    paths = {weight.name: next(iter(weight.entries.values())).path for weight in weights if _of_adapter(weight.name)}
+    if not (paths := {name: path for name, path in paths.items() if str(path).endswith(".safetensors")}):
+        return {}
+    find = Destinations(empty, get_model_conversion_mapping(empty, key_mapping), False)
+    opened = functools.cache(open_safetensors)
+    return {key: (opened(path), name) for name, path in paths.items() if (key := find(name).target) not in find.state}
 
 
 def _check_weights(
     folder: Folder, config: PreTrainedConfig, empty: Any, scheme: str | None, ours: bool, arguments: dict[str, Any]
-) -> bool:
-    """Whether there are any. If not, transformers says which files it looked for."""
+) -> list[Weight]:
+    """Returns them. If there are none, transformers says which files it looked for."""
     paths, index = folder.weights(arguments, getattr(config, "transformers_weights", None))
     if not paths or (not paths[0].endswith(".safetensors") and arguments.get("weights_only") is False):
-        return False
+        return []
     extra = [str(path) for path in map(folder.find, getattr(type(config), "extra_files", ())) if path]
     if not (weights := list_weights(paths + extra, SCHEMES.get(scheme or ""), index)):
         raise OSError(f"{paths[0]} holds no tensors, but must hold the model's weights")
     cut = "num_hidden_layers" in arguments or _cut(folder, config)
-    check_fit(folder.source, empty, weights, arguments.get("key_mapping"), ours=ours, cut=cut)
-    return True
+    adapters = {name for _, name in _find_adapters(empty, weights, arguments.get("key_mapping")).values()}
+    plain = [weight for weight in weights if weight.name not in adapters] or weights
+    check_fit(folder.source, empty, plain, arguments.get("key_mapping"), ours=ours, cut=cut)
+    return weights
 
 
 def _cut(folder: Folder, config: PreTrainedConfig) -> bool:

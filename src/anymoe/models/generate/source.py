@@ -15,6 +15,7 @@ from anymoe.limits import TOKENIZER, read_bytes, read_json, read_model_config
 from anymoe.models.checkpoint.config import read_config
 from anymoe.models.checkpoint.folder import Folder, blaming
 from anymoe.models.checkpoint.load import load
+from anymoe.models.lora.folder import check_lora, load_lora
 from anymoe.nn.adapters import load_adapters, open_adapters
 
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -56,11 +57,16 @@ class Source:
     def model(self, tokenizer: Any, mesh: DeviceMesh | None = None) -> Any:
         """With a mesh, this rank's share of the experts, for ranks that all hold the same tokens."""
         place: dict[str, Any] = {"device_map": self._place()} if mesh is None else {"mesh": mesh, "replicated": True}
-        if self.adapters:
+        lora = Folder(str(self.adapters), {}) if self.adapters and os.path.isdir(self.adapters) else None
+        if lora and check_lora(lora).get("alora_invocation_tokens"):
+            raise ValueError(f"{lora.source} is an activated LoRA, which only PEFT's own generate runs")
+        if self.adapters and not lora:
             open_adapters(self.adapters)
         with advice_on_memory():
             model: Any = load(self.name, quantize=self.quantize, trust_remote_code=self.trust_remote_code, **place)
-        if self.adapters:
+        if lora:
+            model = load_lora(model, lora).get_base_model()
+        elif self.adapters:
             load_adapters(model, self.adapters)
         if not model.can_generate():
             raise ValueError(f"{self.name} is a {type(model).__name__}, which does not generate text")

@@ -1,0 +1,24 @@
+"""PEFT's LoRA on anymoe. PEFT keeps the adapters and their files; it has no hooks, so some of its methods are wrapped.
+
+For any other model they do what they did. Nothing here imports PEFT until the program does.
+"""
+
+import functools
+
+from anymoe.models.lora import forward, inject, merge
+from anymoe.private import peft, wraps
+
+
+@functools.cache
+def follow_peft() -> None:
+    try:
+        swapped = peft.find_swapped()
+    except ImportError as error:  # this release still serves other models, and unpacked ones by its own path
+        wraps(peft.INJECT)(functools.partial(inject.inject_unpacked, str(error)))
+        return
+    wraps(peft.INJECT)(inject.inject)
+    wraps(peft.STACK_WEIGHT)(inject.stack_weight)
+    wraps(peft.STACK_FORWARD)(functools.partial(forward.forward, swapped))
+    wraps(peft.STACK_MERGE)(merge.merge_stack)
+    wraps(peft.LINEAR_MERGE)(merge.merge_linear)
+    wraps(peft.MERGE_AND_UNLOAD)(merge.merge_and_unload)

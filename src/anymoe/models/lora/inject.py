@@ -1,0 +1,121 @@
+"""Shows PEFT a packed model as the decoded one while it chooses its targets, so both get the same adapters and keys."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anymoe.formats import Packed
+from anymoe.models.interface import on_interface, projections
+from anymoe.models.llama4 import SparseLlama4Experts
+from anymoe.models.lora.forward import Method, transposed
+from anymoe.nn.adapters import MIXED, has_adapters
+from anymoe.nn.linear import PackedLinear
+from anymoe.nn.stacks import SHARDING, UNSHARDED
+
+STAND_IN = "_anymoe_stand_in"  # an empty buffer of packed experts, which follows the model's casts and so gives a dtype
+_KEEP_WEIGHTS = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights`
+
+
+def is_packed(model: nn.Module) -> bool:
+    return any(isinstance(module, Packed) for module in model.modules())
+
+
+def inject(original: Method, self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    config = self.peft_config[adapter_name]
+    _check_unmixed(model, config)
+    with _as_decoded(model) if is_packed(model) and _check_packed(model, config) else contextlib.nullcontext():
+        return original(self, model, adapter_name, *args, **kwargs)
+
+
+def inject_unpacked(why: str, original: Method, self: Any, model: Any, adapter_name: str, *args: Any, **kw: Any) -> Any:
+    """For a release of PEFT that we cannot follow, which would pass over packed weights."""
+    _check_unmixed(model, self.peft_config[adapter_name])
+    if is_packed(model):
+        raise ImportError(f"packed weights need peft 0.22 or later: {why}")
+    return original(self, model, adapter_name, *args, **kw)
+
+
+def stack_weight(original: Method, self: Any) -> Any:
+    """PEFT reads the shape, dtype and device of the weight that it adapts."""
+    experts, weight = self.get_base_layer(), original(self)
+    if hasattr(experts, SHARDING):
+        raise ValueError(UNSHARDED)
+    return _blank(experts, weight) if isinstance(weight, Packed) else weight
+
+
+def put_stack(experts: nn.Module, name: str, weight: Tensor) -> None:
+    """In place of a `Packed`, and in transformers' order of the parameters, on which PEFT's keys depend."""
+    delattr(experts, name)
+    setattr(experts, name, nn.Parameter(weight, requires_grad=False))
+    held = dict(experts.named_parameters(recurse=False))
+    for key in sorted(held, key=lambda key: (key.startswith("down"), key.endswith("bias"))):
+        delattr(experts, key)
+        setattr(experts, key, held[key])
+
+
+def _check_unmixed(model: nn.Module, config: Any) -> None:
+    if not config.inference_mode and has_adapters(model):
+        raise ValueError(MIXED)
+
+
+def _check_packed(model: nn.Module, config: Any) -> bool:
+    """Whether this is LoRA, having refused what would write to packed weights, copy them or pass over them."""
+    linears = any(isinstance(module, PackedLinear) for module in model.modules())
+    whole = tuple(getattr(config, "modules_to_save", None) or ())
+    for name, module in model.named_modules():
+        if name.endswith(whole) and is_packed(module):
+            raise ValueError(f"modules_to_save names {name}, but its weights are packed, and so cannot be trained")
+    if (kind := config.peft_type.value) != "LORA":
+        if getattr(config, "target_parameters", None) or (
+            linears and getattr(config, "target_modules", None) == "all-linear"
+        ):
+            raise ValueError(f"peft_type is {kind}, but must be LORA to adapt packed weights")
+        return False
+    if linears and config.init_lora_weights not in _KEEP_WEIGHTS:
+        got = f"init_lora_weights is {config.init_lora_weights!r}"
+        raise ValueError(f"{got}, but must be one of {_KEEP_WEIGHTS}, which leave packed weights as they are")
+    for option in ("layer_replication", *["kasa_config"] * linears):
+        if getattr(config, option, None):
+            raise ValueError(f"{option} is set, but must be None, since the model is packed")
+    return True
+
+
+def _blank(experts: nn.Module, packed: Packed) -> Tensor:
+    """One element, in the shape of the decoded stack."""
+    blank = experts.get_buffer(STAND_IN).new_zeros(()).expand(packed.shape)
+    return blank.mT if transposed(experts) else blank
+
+
+@functools.lru_cache(1)
+def _decoded(layer: PackedLinear) -> Tensor:
+    """PEFT reads a layer's weight some twenty times in a row."""
+    return layer.packed.unpack(layer.stand_in.dtype)[0]
+
+
+class _AsLinear(PackedLinear, nn.Linear):  # type: ignore[misc]
+    weight = property(_decoded)  # type: ignore[assignment]
+
+
+@contextlib.contextmanager
+def _as_decoded(model: nn.Module) -> Iterator[None]:
+    dtype = getattr(model, "dtype", torch.get_default_dtype())
+    with contextlib.ExitStack() as undo:
+        undo.callback(_decoded.cache_clear)
+        for module in list(model.modules()):
+            if type(module) is PackedLinear:
+                module.__class__ = _AsLinear
+                undo.callback(setattr, module, "__class__", PackedLinear)
+            elif on_interface(module) or isinstance(module, SparseLlama4Experts):
+                for name in reversed(projections(module)):  # so that they return in order
+                    if isinstance(packed := getattr(module, name), Packed):
+                        if not hasattr(module, STAND_IN):
+                            empty = torch.empty(0, dtype=dtype, device=packed.device)
+                            module.register_buffer(STAND_IN, empty, persistent=False)
+                        put_stack(module, name, _blank(module, packed))
+                        undo.callback(setattr, module, name, packed)
+                        undo.callback(delattr, module, name)
+        yield

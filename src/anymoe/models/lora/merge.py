@@ -1,0 +1,50 @@
+"""Decodes a packed weight before PEFT merges into it: packing the sum again would round most of an update away."""
+
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from anymoe.formats import Packed
+from anymoe.models.lora.forward import Method, transposed
+from anymoe.models.lora.inject import STAND_IN, is_packed, put_stack
+from anymoe.models.quantizer import Quantizer
+from anymoe.nn.linear import PackedLinear
+from anymoe.private.accelerate import OLD_FORWARD
+
+
+def _merges(layer: Any, names: list[str] | None) -> bool:
+    return any(name in layer.lora_A for name in (layer.active_adapters if names is None else names))
+
+
+def merge_stack(original: Method, self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+    experts = self.get_base_layer()
+    if isinstance(packed := getattr(experts, self.parameter_name), Packed) and _merges(self, adapter_names):
+        weight = packed.unpack(experts.get_buffer(STAND_IN).dtype)
+        put_stack(experts, self.parameter_name, weight.mT.contiguous() if transposed(experts) else weight)
+    original(self, safe_merge, adapter_names)
+
+
+def merge_linear(original: Method, self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+    layer = self.get_base_layer()
+    if isinstance(layer, PackedLinear) and _merges(self, adapter_names):
+        _decode_linear(layer)
+    original(self, safe_merge, adapter_names)
+
+
+def _decode_linear(layer: Any) -> None:
+    """Changes the class rather than the object, so that its hooks stay."""
+    weight = nn.Parameter(layer.weight, requires_grad=False)
+    del layer.packed, layer.stand_in
+    layer.__class__ = nn.Linear
+    layer.weight = weight
+    if OLD_FORWARD in vars(layer):
+        setattr(layer, OLD_FORWARD, MethodType(nn.Linear.forward, layer))
+
+
+def merge_and_unload(original: Method, *args: Any, **kwargs: Any) -> Any:
+    """A model with nothing packed left is an ordinary one, which `save_pretrained` takes."""
+    model = original(*args, **kwargs)
+    if isinstance(quantizer := getattr(model, "hf_quantizer", None), Quantizer) and not is_packed(model):
+        quantizer.leave(model)
+    return model
