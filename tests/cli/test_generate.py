@@ -111,6 +111,16 @@ def test_takes_a_system_turn_and_stops_at_the_end_of_the_context(saved):
     assert "context of 24 tokens" in result.stderr
 
 
+@pytest.mark.exhaustive
+def test_a_peft_folder_changes_the_answer(saved, tmp_path):
+    peft, (folder, plain) = pytest.importorskip("peft"), saved
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=64)
+    model = peft.get_peft_model(anymoe.load(folder, device_map=plain.device), config)
+    model.save_pretrained(tmp_path / "tuned")
+    result = generate(folder, "w1", "--max-new-tokens", 12, "--adapters", tmp_path / "tuned")
+    assert result.stdout == expected(model.get_base_model(), do_sample=False) != expected(plain, do_sample=False)
+
+
 def test_adapters_change_the_answer(saved, tmp_path):
     folder, plain = saved
     model = anymoe.load(folder, device_map=plain.device)

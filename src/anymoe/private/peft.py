@@ -1,8 +1,5 @@
 """PEFT's private names."""
 
-import operator
-from typing import Any
-
 from anymoe.private import checked_name, require
 
 _LAYER = "peft.tuners.lora.layer"
@@ -16,7 +13,7 @@ STACK_MERGE = f"{_LAYER}:ParamWrapper.merge"
 STACK_WEIGHT = f"{_LAYER}:ParamWrapper.get_param"
 
 
-def find_swapped() -> Any:
-    """Tells of a `ParamWrapper` whether its update, as the stack is stored, is B @ A rather than the transpose."""
+def find_swapped() -> str:
+    """Names the attribute by which a `ParamWrapper` tells whether its update is B @ A, or the transpose."""
     used = require(f"{_LAYER}:ParamWrapper.get_delta_factors").__code__.co_names
-    return operator.attrgetter(checked_name(f"{_LAYER}:ParamWrapper._did_swap_in_out_features", used))
+    return checked_name(f"{_LAYER}:ParamWrapper._did_swap_in_out_features", used)

@@ -292,8 +292,7 @@ def test_adapters_are_never_dropped_in_silence(tiny, tmp_path):
     experts, arguments = model.get_submodule(EXPERTS), (torch.randn(1, 32), torch.tensor([[1]]), torch.ones(1, 1))
     assert_close(torch.compile(experts, fullgraph=True, backend="eager")(*arguments), experts(*arguments))
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="holds adapters"):
-        load(tmp_path)
+    assert_close(load(tmp_path).state_dict(), model.state_dict())
     model.set_experts_implementation("eager")
     with pytest.raises(ValueError, match="has an adapter, which only anymoe runs"):
         model(TOKENS)

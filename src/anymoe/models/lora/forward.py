@@ -21,7 +21,7 @@ def transposed(experts: Any) -> bool:
     return isinstance(experts, SparseLlama4Experts) or experts.is_transposed
 
 
-def forward(swapped: Method, original: Method, self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+def forward(swapped: str, original: Method, self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """There is one wrapper for each adapted stack, one within the other. Each adds a keyword for the experts."""
     keyword = _KEYWORDS.get(self.parameter_name)
     if keyword is None or self.disable_adapters or self.merged or "adapter_names" in kwargs:
@@ -29,7 +29,7 @@ def forward(swapped: Method, original: Method, self: Any, x: Tensor, *args: Any,
     experts = self.get_base_layer()
     if not _takes_factors(experts, self.parameter_name):
         return original(self, x, *args, **kwargs)
-    flip, held = swapped(self) == transposed(experts), self.lora_A
+    flip, held = getattr(self, swapped) == transposed(experts), self.lora_A
     if pairs := [_factors(self, name, x.dtype, flip) for name in self.active_adapters if name in held]:
         kwargs[keyword] = joined(pairs)
     return self.base_layer(x, *args, **kwargs)
@@ -52,8 +52,8 @@ def _factors(wrapper: Any, name: str, dtype: torch.dtype, flip: bool) -> tuple[T
     """PEFT's A is [E*r,in], the expert first, and its B is [out,r*E], the expert last. The cast also reorders B."""
     a, b, scale = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name]
     count = wrapper.num_experts
-    a = (a if scale == 1 else a * scale).view(count, -1, a.shape[1])
-    b = b.view(b.shape[0], -1, count).permute(2, 0, 1)
+    a = (a if scale == 1 else a * scale).reshape(count, -1, a.shape[1])
+    b = b.reshape(b.shape[0], -1, count).permute(2, 0, 1)
     if flip:  # PEFT takes Llama 4's inputs for its outputs
         a, b = b.mT, a.mT
     return a.to(dtype, memory_format=torch.contiguous_format), b.to(dtype, memory_format=torch.contiguous_format)
