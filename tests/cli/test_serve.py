@@ -288,3 +288,21 @@ def test_granite_gives_twenty_requests_at_once_their_own_answers(tmp_path):
 
     with served(Source(str(tmp_path))) as client, ThreadPoolExecutor(20) as pool:
         assert list(pool.map(ask, range(20))) == [f" {chr(ord(start) + 3)}" for start in starts]
+
+
+@pytest.mark.exhaustive
+def test_a_peft_folder_is_served(folder, tmp_path):
+    peft, tokenizer = pytest.importorskip("peft"), Source(folder).tokenizer()
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=64)
+    model = peft.get_peft_model(anymoe.load(folder, quantize="nvfp4", device_map=DEVICE), config)
+    model.save_pretrained(tmp_path)
+
+    def greedy():
+        prompt = tokenizer("user w1 assistant", return_tensors="pt").input_ids.to(DEVICE)
+        return tokenizer.decode(model.generate(input_ids=prompt, max_new_tokens=8, do_sample=False)[0, 3:])
+
+    with served(Source(folder, quantize="nvfp4", adapters=tmp_path)) as client:
+        reply = client.chat.completions.create(model=folder, messages=HELLO, max_tokens=8, temperature=0)
+    assert reply.choices[0].message.content.strip() == greedy()
+    with model.disable_adapter():
+        assert reply.choices[0].message.content.strip() != greedy()
