@@ -97,7 +97,7 @@ def _decoded(layer: PackedLinear) -> Tensor:
 
 
 class _AsLinear(PackedLinear, nn.Linear):  # type: ignore[misc]
-    weight = property(_decoded)  # type: ignore[assignment]
+    weight = property(_decoded)
 
 
 @contextlib.contextmanager
