@@ -12,8 +12,8 @@ from safetensors import SafetensorError, safe_open
 
 MIB = 1 << 20
 SETTINGS = (32 * MIB, 500_000)  # the most bytes and values in a config
-INDEX = (128 * MIB, 1_000_000)
-TOKENIZER = (128 * MIB, 4_000_000)
+INDEX = (96 * MIB, 1_000_000)
+TOKENIZER = (96 * MIB, 4_000_000)
 DEPTH, KEYS = 32, 1_000_000  # in any JSON file
 FIELDS = 50_000  # values that transformers copies over and over: a config's, apart from its list of quantized layers
 FILES = 10_000  # in an index

@@ -41,17 +41,30 @@ def read_config(folder: Folder, arguments: dict[str, Any]) -> PreTrainedConfig:
         raise OSError(f"{unread}: {error}") from error
     if not path and folder.local:
         raise FileNotFoundError(f"{folder.source} has no config.json, so it is not a transformers checkpoint")
-    others = read_model_config(path).get("configuration_files", []) if path else []  # transformers may prefer one
+    stored = read_model_config(path) if path else {}
+    others = stored.get("configuration_files", [])  # transformers may prefer one
     for name in others if isinstance(others, list) else [others]:
         if other := folder.find(check_name(name, (".json",), folder.name("config.json"))):
             read_model_config(other)
+    if held := None if others else stored.get("quantization_config"):
+        overrides["quantization_config"] = {}  # it may be long, and transformers formats a config that it has read
     try:
         with blaming(f"{folder.name('config.json')} is a config that transformers refuses"):
-            return AutoConfig.from_pretrained(folder.readable(), **overrides)
+            config = AutoConfig.from_pretrained(folder.readable(), **overrides)
     except OSError as error:
         if folder.local:
             raise
         raise OSError(f"{unread}: {error}") from error
+    if held:
+        config.quantization_config = held
+    return config
+
+
+def unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A deep copy without the `quantization_config`, which may be long."""
+    plain = copy.copy(config)
+    vars(plain).pop("quantization_config", None)
+    return copy.deepcopy(plain)
 
 
 def check_generation_config(folder: Folder) -> None:
@@ -73,10 +86,8 @@ def build_empty(path: str, config: PreTrainedConfig, trusted: bool) -> tuple[Any
     with blaming(f"{path} describes a model that cannot be built"):
         saved = _saved_class(config)
         build = saved or functools.partial(AutoModelForCausalLM.from_config, trust_remote_code=trusted)
-        plain = copy.copy(config)
-        vars(plain).pop("quantization_config", None)  # it may be long, and transformers copies a config many times
         with torch.device("meta"), nn.modules.module.register_module_module_registration_hook(count):
-            model = build(copy.deepcopy(plain))
+            model = build(unquantized(config))
     with blaming(path):
         stored = model.state_dict().keys()
         computed = {name: buffer.numel() for name, buffer in model.named_buffers() if name not in stored}

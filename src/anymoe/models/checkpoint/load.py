@@ -1,6 +1,5 @@
 """Opens a checkpoint with transformers, and refuses the ones that it would open wrongly."""
 
-import copy
 import functools
 import inspect
 import os
@@ -13,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from anymoe.formats.codes import find_format
 from anymoe.limits import open_safetensors
-from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config
+from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config, unquantized
 from anymoe.models.checkpoint.files import Weight, list_weights
 from anymoe.models.checkpoint.fit import Destinations, check_fit, check_report
 from anymoe.models.checkpoint.folder import HUB_ARGUMENTS, Folder, blaming
@@ -176,9 +175,8 @@ def _through_quantizer(config: PreTrainedConfig, packing: PackedConfig, argument
     if not isinstance(arguments.get("config"), PreTrainedConfig):  # then the overrides are in the config already
         kept = ("dtype", "torch_dtype", "device_map", "trust_remote_code", "use_safetensors", *HUB_ARGUMENTS)
         arguments = {name: value for name, value in arguments.items() if name in kept or not hasattr(config, name)}
-    config = copy.deepcopy(config)
-    for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)
+    config = unquantized(config)
+    vars(config.get_text_config(decoder=True)).pop("quantization_config", None)
     return arguments | {"config": config, "quantization_config": packing}
 
 
