@@ -40,7 +40,7 @@ def adapt(model, **options):
 
 def logits(model):
     torch.manual_seed(2)
-    return model(input_ids=TOKENS).logits
+    return model(input_ids=TOKENS.to(model.device)).logits
 
 
 def close(got, expected):
@@ -95,6 +95,13 @@ def test_packed_trains_exchanges_files_and_merges(pair, family, tmp_path):
     close(logits(peft.PeftModel.from_pretrained(plain, tmp_path / "ours")), expected)
     close(logits(peft.PeftModel.from_pretrained(packed, tmp_path / "theirs")), expected)
     close(logits(ours.merge_and_unload()), expected)
+
+
+@slow
+@pytest.mark.kernels
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4_text"])
+def test_packed_trains_on_the_kernels(pair, family, device):
+    assert_same(*(adapt(model, **BOTH).to(device) for model in pair(family)))
 
 
 @pytest.mark.parametrize(
