@@ -1,16 +1,15 @@
 """Decodes a packed weight before PEFT merges into it: packing the sum again would round most of an update away."""
 
-from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from anymoe.formats import Packed
+from anymoe.models.known import change_class
 from anymoe.models.lora.forward import Method, transposed
 from anymoe.models.lora.inject import STAND_IN, is_packed, put_stack
 from anymoe.models.quantizer import Quantizer
 from anymoe.nn.linear import PackedLinear
-from anymoe.private.accelerate import OLD_FORWARD
 
 
 def _merges(layer: Any, names: list[str] | None) -> bool:
@@ -36,10 +35,8 @@ def _decode_linear(layer: Any) -> None:
     """Changes the class rather than the object, so that its hooks stay."""
     weight = nn.Parameter(layer.weight, requires_grad=False)
     del layer.packed, layer.stand_in
-    layer.__class__ = nn.Linear
+    change_class(layer, nn.Linear)
     layer.weight = weight
-    if OLD_FORWARD in vars(layer):
-        setattr(layer, OLD_FORWARD, MethodType(nn.Linear.forward, layer))
 
 
 def merge_and_unload(original: Method, *args: Any, **kwargs: Any) -> Any:
