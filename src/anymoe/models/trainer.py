@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.optimization import Adafactor
 
 from anymoe.models import private
 from anymoe.models.checkpoint.save import check_savable, save_whole
@@ -77,6 +76,8 @@ def _follow_trainer() -> None:
     @when_sharded("transformers:Trainer.create_optimizer")
     def create_optimizer(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
         """Every training comes here before its first step, and after `model_init`."""
+        from transformers.optimization import Adafactor  # which imports PEFT, if it is installed
+
         if _saves_itself(self.model):
             check_savable(self.model)
         else:
