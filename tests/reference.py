@@ -61,8 +61,13 @@ def decoded(packed):
     codes, scales = packed.codes.long(), packed.scales
     if packed.format == "fp8_block":
         return small_float(codes, 4, 3) * scales.repeat_interleave(128, 2)[..., : codes.shape[2]]
-    values = small_float(torch.stack([codes % 16, codes // 16], 3).flatten(2), 2, 1)
-    if packed.format == "mxfp4":
+    nibbles = torch.stack([codes % 16, codes // 16], 3).flatten(2)
+    if packed.format == "int4":
+        group = nibbles.shape[2] // scales.shape[2]
+        zeros = 8 if packed.zeros is None else packed.zeros.long().repeat_interleave(group, 2)
+        return (nibbles - zeros) * scales.double().repeat_interleave(group, 2)
+    values = small_float(codes, 4, 3) if packed.format == "mxfp8" else small_float(nibbles, 2, 1)
+    if packed.format != "nvfp4":
         return values * (scales.double() - 127).exp2().repeat_interleave(32, 2)
     return values * small_float(scales.long(), 4, 3).repeat_interleave(16, 2) * packed.global_scales[..., None]
 

@@ -6,7 +6,8 @@ import torch
 from anymoe.formats import Packed, pack
 from reference import decoded
 
-ERRORS = {"nvfp4": 0.097, "mxfp4": 0.117, "fp8_block": 0.027}  # what the makers' own tools reach on normal weights
+# What the makers' own tools reach on normal weights.
+ERRORS = {"nvfp4": 0.097, "mxfp4": 0.117, "int4": 0.096, "fp8_block": 0.027, "mxfp8": 0.027}
 
 
 @pytest.fixture(params=ERRORS)
@@ -55,6 +56,19 @@ def test_a_part_is_the_same_whether_cut_before_or_after_packing(format):
         packed.select(columns=slice(8, 128))
 
 
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_int4_with_zero_points(group):
+    codes, scales = torch.randint(256, (2, 3, 128), dtype=torch.uint8), torch.randn(2, 3, 256 // group).half()
+    zeros = torch.randint(17, scales.shape, dtype=torch.uint8)
+    packed = Packed("int4", codes, scales, zeros=zeros)
+    assert torch.equal(packed.unpack(torch.float64), decoded(packed))
+    assert torch.equal(packed.select(columns=slice(128, None)).unpack(), packed.unpack()[..., 128:])
+    with pytest.raises(ValueError, match="zeros holds 17, but must be at most 16"):
+        Packed("int4", codes, scales, zeros=torch.full_like(zeros, 17))
+    with pytest.raises(ValueError, match="zeros is given, but mxfp4 has none"):
+        Packed("mxfp4", codes, torch.ones(2, 3, 8, dtype=torch.uint8), zeros=zeros)
+
+
 @pytest.mark.parametrize("cast", [lambda m: m.half(), lambda m: m.type(torch.bfloat16)], ids=["half", "type"])
 def test_casting_a_model_leaves_the_codes_and_scales_alone(format, cast):
     packed = pack(torch.randn(2, 8, 64), format)
@@ -74,7 +88,10 @@ def test_state_dict(format):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("int4", as_bytes(0), as_bytes(0)), "format is 'int4', but must be one of nvfp4, mxfp4, fp8_block"),
+        (("nf4", as_bytes(0), as_bytes(0)), "format is 'nf4', but must be one of nvfp4, mxfp4, int4, fp8_block, mxfp8"),
+        (("int4", as_bytes(*[0] * 32), torch.ones(1, 1, 4)), r"scales is torch.float32 \[1, 1, 4\] on cpu, but must"),
+        (("int4", as_bytes(*[0] * 16), as_bytes(1)), "scales is torch.uint8 .* but must be torch.bfloat16"),
+        (("mxfp8", as_bytes(*[127] * 32), as_bytes(127)), "codes holds NaN"),
         (("mxfp4", as_bytes(*[0] * 8), as_bytes(0)), "rows hold 16 weights, but mxfp4 needs a multiple of 32"),
         (("mxfp4", as_bytes(*[0] * 16), as_bytes(0, 0)), r"scales is torch.uint8 \[1, 1, 2\] on cpu, but must be"),
         (("nvfp4", as_bytes(*[0] * 8), as_bytes(0)), "global_scales is missing"),

@@ -1,4 +1,4 @@
-"""Weights packed in FP4 or FP8."""
+"""Weights packed in FP4, INT4 or FP8."""
 
 from anymoe.formats.packed import Packed
 from anymoe.formats.packing import pack

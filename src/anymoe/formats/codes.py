@@ -11,9 +11,17 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # bit 3 of a code is its sign
 
 class Format(NamedTuple):
     per_byte: int  # weights
-    block: int  # how many weights of a row share a scale
-    scale_dtype: torch.dtype
+    blocks: tuple[int, ...]  # how many weights of a row may share a scale. `pack` takes the first, of both
+    scale_dtypes: tuple[torch.dtype, ...]
     multiple: int  # of a row's length
+
+    @property
+    def block(self) -> int:
+        return self.blocks[0]
+
+    @property
+    def scale_dtype(self) -> torch.dtype:
+        return self.scale_dtypes[0]
 
     @property
     def planes(self) -> int:
@@ -22,9 +30,11 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "nvfp4": Format(2, 16, torch.uint8, 16),
-    "mxfp4": Format(2, 32, torch.uint8, 32),
-    "fp8_block": Format(1, 128, torch.float32, 2),
+    "nvfp4": Format(2, (16,), (torch.uint8,), 16),
+    "mxfp4": Format(2, (32,), (torch.uint8,), 32),
+    "int4": Format(2, (32, 64, 128), (torch.bfloat16, torch.float16, torch.float32), 32),
+    "fp8_block": Format(1, (128,), (torch.float32,), 2),
+    "mxfp8": Format(1, (32,), (torch.uint8,), 32),
 }
 
 
@@ -36,10 +46,11 @@ def find_format(name: str, argument: str = "format") -> Format:
 
 @functools.cache
 def _table(kind: str, device: torch.device) -> Tensor:
-    """The fp32 value of every byte; for FP4, [256,2] with the low nibble first."""
+    """The fp32 value of every byte; for four bits, [256,2] with the low nibble first."""
     byte = torch.arange(256, dtype=torch.uint8, device="cpu")
-    if kind == "e2m1":
-        values = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float32, device="cpu")
+    if kind in ("e2m1", "uint4"):
+        nibbles = [*E2M1, *(-value for value in E2M1)] if kind == "e2m1" else range(16)
+        values = torch.tensor(nibbles, dtype=torch.float32, device="cpu")
         return values[torch.stack([byte & 15, byte >> 4], 1).long()].to(device)
     return byte.view(torch.float8_e4m3fn if kind == "e4m3" else torch.float8_e8m0fnu).float().to(device)
 
@@ -55,7 +66,7 @@ class Codes(NamedTuple):
     format: str
     codes: Tensor
     scales: Tensor
-    global_scales: Tensor | None
+    extra: Tensor | None  # NVFP4's global scales, or INT4's zero points
     transposed: bool = False
 
     @property
@@ -64,28 +75,37 @@ class Codes(NamedTuple):
         return (E, K, N) if self.transposed else (E, N, K)
 
     @property
+    def block(self) -> int:
+        kind, count = FORMATS[self.format], self.scales.shape[-1]
+        return next(
+            (block for block in kind.blocks if block * count == self.codes.shape[2] * kind.per_byte), kind.block
+        )
+
+    @property
     def mT(self) -> "Codes":
         return self._replace(transposed=not self.transposed)
 
     def experts(self, start: int, count: int) -> "Codes":
         codes, scales = self.codes.narrow(0, start, count), self.scales.narrow(0, start, count)
-        global_scales = None if self.global_scales is None else self.global_scales.narrow(0, start, count)
-        return Codes(self.format, codes, scales, global_scales, self.transposed)
+        extra = None if self.extra is None else self.extra.narrow(0, start, count)
+        return Codes(self.format, codes, scales, extra, self.transposed)
 
 
 Stack = Tensor | Codes
 
 
 def decode(stack: Codes, dtype: torch.dtype) -> Tensor:
-    """The weights: `code * scale * global scale` in fp32, rounded once."""
-    values = _look_up("e4m3" if stack.format == "fp8_block" else "e2m1", stack.codes)
-    scales, block = stack.scales, FORMATS[stack.format].block
-    if stack.format != "fp8_block":
-        scales = _look_up("e4m3" if stack.format == "nvfp4" else "e8m0", scales)
+    """The weights: `(code - zero) * scale * global scale` in fp32, rounded once."""
+    format, scales, block = stack.format, stack.scales, stack.block
+    values = _look_up("uint4" if format == "int4" else "e2m1" if "fp4" in format else "e4m3", stack.codes)
+    if scales.dtype == torch.uint8:
+        scales = _look_up("e4m3" if format == "nvfp4" else "e8m0", scales)
+    if format == "int4":
+        values.unflatten(2, (scales.shape[2], block)).sub_(8 if stack.extra is None else stack.extra[..., None])
     whole = values.shape[2] // block
     values[..., : whole * block].unflatten(2, (whole, block)).mul_(scales[..., :whole, None])
     if whole < scales.shape[2]:
         values[..., whole * block :].mul_(scales[..., whole:])
-    if stack.global_scales is not None:
-        values.mul_(stack.global_scales[..., None])
+    if format == "nvfp4" and stack.extra is not None:
+        values.mul_(stack.extra[..., None])
     return values.to(dtype).mT if stack.transposed else values.to(dtype)

@@ -1,4 +1,4 @@
-"""A frozen stack of weights in FP4 or FP8."""
+"""A frozen stack of weights in FP4, INT4 or FP8."""
 
 import torch
 from torch import Tensor
@@ -10,24 +10,35 @@ _ALL = slice(None)
 
 
 class Packed(UncastBuffers):
-    """Stands for weights [E,N,K], each row `code * scale * global scale`. It moves as a module does, and is never cast.
+    """Stands for weights [E,N,K], each `(code - zero) * scale * global scale`. It moves as a module does, never cast.
 
     Attributes:
-        format: "nvfp4", "mxfp4" or "fp8_block".
-        codes: uint8. For FP4 [E,N,K/2], the even weight in the low nibble; for FP8 [E,N,K], e4m3fn bytes.
-        scales: [E,N,ceil(K/block)]. e4m3fn bytes for "nvfp4" (block 16), E8M0 bytes for "mxfp4" (32), else fp32 (128).
+        format: "nvfp4", "mxfp4", "int4", "fp8_block" or "mxfp8".
+        codes: uint8. For four bits [E,N,K/2], the even weight in the low nibble; for FP8 [E,N,K], e4m3fn bytes.
+        scales: [E,N,ceil(K/block)]. e4m3fn bytes for "nvfp4" (block 16), E8M0 bytes for "mxfp4" and "mxfp8" (32), fp32
+            for "fp8_block" (128), and bf16, fp16 or fp32 for "int4" (32, 64 or 128, as the shapes say).
         global_scales: fp32 [E,N] for "nvfp4", else None. One a row, so that gate and up keep their own.
+        zeros: for "int4", whose codes are unsigned, uint8 up to 16 in the shape of `scales`, or None for 8.
     """
 
     codes: Tensor
     scales: Tensor
     global_scales: Tensor | None
+    zeros: Tensor | None
 
-    def __init__(self, format: str, codes: Tensor, scales: Tensor, global_scales: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        format: str,
+        codes: Tensor,
+        scales: Tensor,
+        global_scales: Tensor | None = None,
+        *,
+        zeros: Tensor | None = None,
+    ) -> None:
         super().__init__()
         find_format(format)
         self.format = format
-        for name, tensor in (("codes", codes), ("scales", scales), ("global_scales", global_scales)):
+        for name, tensor in (("codes", codes), ("scales", scales), ("global_scales", global_scales), ("zeros", zeros)):
             self.register_buffer(name, tensor.detach().contiguous() if isinstance(tensor, Tensor) else tensor)
         self.check()
 
@@ -41,10 +52,10 @@ class Packed(UncastBuffers):
 
     @property
     def block(self) -> int:
-        return FORMATS[self.format].block
+        return self.as_codes().block
 
     def as_codes(self) -> Codes:
-        return Codes(self.format, self.codes, self.scales, self.global_scales)
+        return Codes(self.format, self.codes, self.scales, self.zeros if self.format == "int4" else self.global_scales)
 
     def unpack(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The weights [E,N,K]."""
@@ -64,9 +75,13 @@ class Packed(UncastBuffers):
             )
         per_byte = FORMATS[self.format].per_byte
         codes = self.codes[experts, :, start // per_byte : stop // per_byte]
-        scales = self.scales[experts, :, start // block : -(-stop // block)]
+        blocks = slice(start // block, -(-stop // block))
         global_scales = None if self.global_scales is None else self.global_scales[experts][:, rows].clone()
-        return Packed(self.format, codes[:, rows].clone(), scales[:, rows].clone(), global_scales)
+        scales, zeros = (
+            None if tensor is None else tensor[experts, :, blocks][:, rows].clone()
+            for tensor in (self.scales, getattr(self, "zeros", None))
+        )
+        return Packed(self.format, codes[:, rows].clone(), scales, global_scales, zeros=zeros)  # type: ignore[arg-type]
 
     def check(self) -> None:
         """Refuse tensors that do not fit together, and NaN, which the kernels' decoders would read as a number."""
@@ -78,10 +93,15 @@ class Packed(UncastBuffers):
         if K % kind.multiple:
             raise ValueError(f"rows hold {K} weights, but {self.format} needs a multiple of {kind.multiple}")
         needs = {"codes": (codes.shape, torch.uint8), "scales": ((E, N, -(-K // kind.block)), kind.scale_dtype)}
+        if isinstance(self.scales, Tensor) and self.scales.ndim and self.scales.dtype in kind.scale_dtypes:
+            needs["scales"] = (E, N, -(-K // self.block)), self.scales.dtype
         if self.format == "nvfp4":
             needs["global_scales"] = ((E, N), torch.float32)
-        elif self.global_scales is not None:
-            raise ValueError(f"global_scales is given, but {self.format} has none")
+        elif self.format == "int4" and self.zeros is not None:
+            needs["zeros"] = needs["scales"][0], torch.uint8
+        for name in ("global_scales", "zeros"):
+            if name not in needs and getattr(self, name, None) is not None:
+                raise ValueError(f"{name} is given, but {self.format} has none")
         for name, (shape, dtype) in needs.items():
             tensor, wanted = getattr(self, name), f"{dtype} {list(shape)} on {codes.device}"
             got = "missing" if tensor is None else f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
@@ -89,16 +109,21 @@ class Packed(UncastBuffers):
                 raise ValueError(f"{name} is {got}, but must be {wanted} for {self.format}")
             if not tensor.is_contiguous():
                 raise ValueError(f"{name} has strides {list(tensor.stride())}, but must be contiguous")
-            if not tensor.is_meta and tensor.numel() and self._holds_nan(name, tensor):
+            if tensor.is_meta or not tensor.numel():
+                continue
+            if name == "zeros" and tensor.max() > 16:
+                raise ValueError(f"zeros holds {int(tensor.max())}, but must be at most 16")
+            if self._holds_nan(name, tensor):
                 raise ValueError(f"{name} holds NaN or infinity, but {self.format} weights must be finite")
 
     def _holds_nan(self, name: str, tensor: Tensor) -> bool:
         if tensor.is_floating_point():
             return not tensor.isfinite().all()
-        if name == "codes" and self.format != "fp8_block":
+        if name == "codes" and FORMATS[self.format].per_byte == 2:
             return False
         # NaN is 0xFF, and in e4m3fn also 0x7F: the largest unsigned byte and the largest signed one.
-        return bool(tensor.max() == 255 or (self.format != "mxfp4" and tensor.view(torch.int8).max() == 127))
+        e4m3 = name == "codes" or self.format == "nvfp4"
+        return bool(tensor.max() == 255 or (e4m3 and tensor.view(torch.int8).max() == 127))
 
     def extra_repr(self) -> str:
         return f"{self.format!r}, shape={list(self.shape)}"

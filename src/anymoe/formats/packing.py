@@ -27,12 +27,30 @@ def _nvfp4(w: Tensor) -> tuple[Tensor, ...]:
     return _e2m1(blocks / scales.float() / global_scales), scales.view(torch.uint8).flatten(1), global_scales.flatten()
 
 
-def _mxfp4(w: Tensor) -> tuple[Tensor, ...]:
-    """The scale is the power of two that leaves a block's largest weight in (3.5, 7], so none is clipped by much."""
-    blocks = w.unflatten(1, (-1, 32))
-    bits = (blocks.abs().amax(2, keepdim=True) / 7).view(torch.int32)
+def _powers_of_two(blocks: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+    """Each block over the least power of two that brings it within `largest`, and those powers as E8M0 bytes."""
+    bits = (blocks.abs().amax(2, keepdim=True) / largest).view(torch.int32)
     exponents = ((bits + 0x7FFFFF) >> 23).clamp(min=1)
-    return _e2m1(blocks / (exponents << 23).view(torch.float32)), exponents.to(torch.uint8).flatten(1)
+    return blocks / (exponents << 23).view(torch.float32), exponents.to(torch.uint8).flatten(1)
+
+
+def _mxfp4(w: Tensor) -> tuple[Tensor, ...]:
+    """A block's largest weight lands in (3.5, 7], so none is clipped by much."""
+    scaled, scales = _powers_of_two(w.unflatten(1, (-1, 32)), 7)
+    return _e2m1(scaled), scales
+
+
+def _mxfp8(w: Tensor) -> tuple[Tensor, ...]:
+    scaled, scales = _powers_of_two(w.unflatten(1, (-1, 32)), _E4M3_MAX)
+    return scaled.clamp_(-_E4M3_MAX, _E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8).flatten(1), scales
+
+
+def _int4(w: Tensor) -> tuple[Tensor, ...]:
+    """The sixteen steps span a block's largest weight both ways, as compressed-tensors has it."""
+    blocks = w.unflatten(1, (-1, 32))
+    scales = (blocks.abs().amax(2, keepdim=True) / 7.5).clamp(min=_TINY).bfloat16()
+    codes = (blocks / scales).round_().clamp_(-8, 7).add_(8).to(torch.uint8).flatten(1)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales.flatten(1)
 
 
 def _fp8_block(w: Tensor) -> tuple[Tensor, ...]:
@@ -45,7 +63,7 @@ def _fp8_block(w: Tensor) -> tuple[Tensor, ...]:
 
 @torch.no_grad()
 def pack(weight: Tensor, format: str) -> Packed:
-    """Quantize weights [E,N,K] to "nvfp4", "mxfp4" or "fp8_block", on their device.
+    """Quantize weights [E,N,K] to "nvfp4", "mxfp4", "int4", "fp8_block" or "mxfp8", on their device.
 
     Every row is packed on its own, so a part of the weights packs to the same bytes as it does within the whole.
     """
@@ -67,7 +85,7 @@ def pack(weight: Tensor, format: str) -> Packed:
     if not weight.is_meta:
         if not all(bound.isfinite() for bound in (weight.amin(), weight.amax())):
             raise ValueError("weight holds NaN or infinity, but must be finite")
-        encode = {"nvfp4": _nvfp4, "mxfp4": _mxfp4, "fp8_block": _fp8_block}[format]
+        encode = {"nvfp4": _nvfp4, "mxfp4": _mxfp4, "int4": _int4, "fp8_block": _fp8_block, "mxfp8": _mxfp8}[format]
         for expert in range(E):  # one at a time, since encoding takes several times the memory
             for part, value in zip(parts, encode(weight[expert].float().contiguous()), strict=True):
                 part[expert] = value

@@ -108,7 +108,7 @@ def packed_rows(
     groups = G if experts is None else experts.shape[0]
     launch(
         packed_rows_kernel, (groups * cdiv(N, tile.cols),),
-        a, b.codes.view(torch.int16), b.scales, b.global_scales, strided(bias), c, offsets, experts, M, N, K,
+        a, b.codes.view(torch.int16), b.scales, b.extra, strided(bias), c, offsets, experts, M, N, K,
         *tile.block, planes_of(b), FORMATS[b.format].block, c_planes, b.format, fast, epilogue,
         dot_precision(target, a.dtype), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip

@@ -58,7 +58,7 @@ def unpack_in_turn(b: Codes, dtype: torch.dtype, rows: int = 0) -> Iterator[tupl
         if weights.numel():
             launch(
                 unpack_kernel, (cdiv(len(weights) * N, _LINES) * cdiv(K, _COLS),),
-                part.codes.view(torch.int16), part.scales, part.global_scales, weights, len(weights) * N, K,
+                part.codes.view(torch.int16), part.scales, part.extra, weights, len(weights) * N, K,
                 _LINES, _COLS, kind.planes, kind.block, b.format, fast,
             )  # fmt: skip
         yield start, len(weights), weights.mT if b.transposed else weights

@@ -88,7 +88,8 @@ def _projection(name: str, stack: Tensor | Packed, bias: Tensor | None, adapter:
             raise TypeError(f"{name}_adapter is a {type(adapter).__name__}, but must be a pair of tensors (a, b)")
         a, b = adapter
     if isinstance(stack, Packed):
-        return stack.codes, bias, a, b, stack.scales, stack.global_scales, stack.format
+        format, codes, scales, extra, _ = stack.as_codes()
+        return codes, bias, a, b, scales, extra, format
     return stack, bias, a, b, None, None, ""
 
 

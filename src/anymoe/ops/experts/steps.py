@@ -26,12 +26,12 @@ class Projection(NamedTuple):
     a: Tensor | None
     b: Tensor | None
     scales: Tensor | None  # the rest of a packed stack
-    global_scales: Tensor | None
+    extra: Tensor | None
     format: str
 
     @property
     def stack(self) -> Stack:
-        return self.weight if self.scales is None else Codes(self.format, self.weight, self.scales, self.global_scales)
+        return self.weight if self.scales is None else Codes(self.format, self.weight, self.scales, self.extra)
 
 
 class Wanted(NamedTuple):
