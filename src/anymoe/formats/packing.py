@@ -46,9 +46,9 @@ def _mxfp8(w: Tensor) -> tuple[Tensor, ...]:
 
 
 def _int4(w: Tensor) -> tuple[Tensor, ...]:
-    """The sixteen steps span a block's largest weight both ways, as compressed-tensors has it."""
+    """The scale is the least that keeps a block between -8 and 7."""
     blocks = w.unflatten(1, (-1, 32))
-    scales = (blocks.abs().amax(2, keepdim=True) / 7.5).clamp(min=_TINY).bfloat16()
+    scales = torch.maximum(blocks / 7, blocks / -8).amax(2, keepdim=True).clamp(min=_TINY).bfloat16()
     codes = (blocks / scales).round_().clamp_(-8, 7).add_(8).to(torch.uint8).flatten(1)
     return codes[:, ::2] | codes[:, 1::2] << 4, scales.flatten(1)
 
