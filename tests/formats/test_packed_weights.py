@@ -36,7 +36,7 @@ def test_fp4_rounds_to_nearest_and_ties_to_even(format):
 
 def test_zero_blocks_stay_zero(format):
     weight = torch.zeros(1, 256, 256)
-    weight[0, 3, 5] = 7
+    weight[0, 3, 5] = -1
     torch.testing.assert_close(pack(weight, format).unpack(torch.float32), weight, rtol=1e-6, atol=0)
 
 
