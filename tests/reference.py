@@ -74,7 +74,7 @@ def decoded(packed):
 
 def merged(stack, adapter, dtype):
     stack = stack if torch.is_tensor(stack) else decoded(stack).to(dtype)
-    return stack if adapter is None else stack + adapter[1] @ adapter[0]
+    return stack if adapter is None else stack + (*adapter, 1)[2] * adapter[1].to(dtype) @ adapter[0].to(dtype)
 
 
 def experts(

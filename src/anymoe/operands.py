@@ -74,6 +74,25 @@ class Gathered(NamedTuple):
         return self.order.shape[0], self.tokens.shape[1]
 
 
+class Shuffled(NamedTuple):
+    """Rows whose columns are padded with zeros, and put in the order in which a packed product decodes its weights."""
+
+    values: torch.Tensor
+    planes: int  # of that product's format
+    width: int  # before padding
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.width
+
+
+class LowRank(NamedTuple):
+    """A further step of a product's sum: `rows @ factor[g]`, for rows [M, r padded] and a factor [G,r,N]."""
+
+    rows: torch.Tensor
+    factor: torch.Tensor  # with any strides, and of any float dtype
+
+
 Rows = torch.Tensor | Gathered
 Operand = torch.Tensor | Scaled | Gathered
 
@@ -86,6 +105,22 @@ def unpack(operand: Operand) -> tuple[torch.Tensor, torch.Tensor | None, torch.d
     return tensor, None, tensor.dtype
 
 
-def source(rows: Rows) -> tuple[torch.Tensor, torch.Tensor | None, int]:
+def padded_rank(rank: int) -> int:
+    """How many columns a `LowRank`'s rows have: whole steps of a tensor core."""
+    return -(-rank // 16) * 16
+
+
+def empty_in_order_of(factor: torch.Tensor) -> torch.Tensor:
+    """Without gaps, and with its three dimensions in the same order in memory."""
+    first = max(range(3), key=factor.stride)
+    moved = factor.movedim(first, 0)
+    if moved.stride(1) < moved.stride(2):
+        return factor.new_empty(moved.mT.shape).mT.movedim(0, first)
+    return factor.new_empty(moved.shape).movedim(0, first)
+
+
+def source(rows: Rows | Shuffled) -> tuple[torch.Tensor, torch.Tensor | None, int]:
     """For a kernel that can gather: the tensor to read, the order or None, and k."""
-    return (rows.tokens, rows.order, rows.inverse.shape[1]) if isinstance(rows, Gathered) else (rows, None, 1)
+    if isinstance(rows, Gathered):
+        return rows.tokens, rows.order, rows.inverse.shape[1]
+    return rows.values if isinstance(rows, Shuffled) else rows, None, 1

@@ -59,17 +59,6 @@ def test_ungated_and_callable_activations(device, activation):
     assert_matches_reference(replace(call, activation=activation))
 
 
-@pytest.mark.kernels
-def test_experts_are_unpacked_a_few_at_a_time(device, monkeypatch):
-    from anymoe.kernels.packed import unpack
-
-    call = packed_call(device, "nvfp4", experts=5, biased=True)
-    monkeypatch.setattr(unpack, "SCRATCH_BYTES", 2 * 128 * 64 * 2)
-    runs = unpack.unpack_in_turn(call.args[3].as_codes(), torch.bfloat16)
-    assert [(start, count) for start, count, _ in runs] == [(0, 2), (2, 2), (4, 1)]
-    assert_matches_reference(call)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("target", ["sm_80", "sm_120", "gfx942", "gfx1100"])
 def test_other_targets_tiles_and_decoders(device, format, target):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from anymoe.activation import find_activation
 from anymoe.catalog.loopback import loopback, routing_loopback
-from anymoe.formats import pack
+from anymoe.formats import Packed, pack
 from anymoe.formats.codes import FORMATS
 from anymoe.ops.experts.api import experts
 from anymoe.ops.grouped_mm import grouped_mm
@@ -92,8 +92,8 @@ def _one_token(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) ->
 
 
 def _prompt(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
-    """Too many rows for decoding, where there are that many, and few enough for weights to stay packed."""
-    return _experts(shape, min(tokens, 64 * shape.experts // shape.top_k), dtype, device, trains=False)
+    """Too many rows for decoding, where there are that many, and few enough for short tiles."""
+    return _experts(shape, min(tokens, 40 * shape.experts // shape.top_k), dtype, device, trains=False)
 
 
 def _full_tiles(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
@@ -106,14 +106,19 @@ def _biased(shape: Shape, *arguments: Any) -> Call:
     return _experts(replace(shape, biased=True), *arguments)
 
 
-def _adapted(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
-    """Frozen weights, with adapters of rank 8 to train."""
-    call, adapters = _experts(shape, tokens, dtype, device), {}
-    for name, stack in zip(("gate_up", "down"), call.args[3:], strict=True):
-        _, outputs, inputs = stack.requires_grad_(False).shape
-        sizes = (shape.experts, 8, inputs), (shape.experts, outputs, 8)
-        adapters[f"{name}_adapter"] = tuple(_normal(s, dtype, device, s[2] ** -0.5).requires_grad_() for s in sizes)
-    return functools.partial(call, **adapters)
+def _adapted(build: Callable[..., Call], rank: int = 8) -> Callable[..., Call]:
+    """The same call on frozen weights, with adapters. The second is laid out as PEFT has it: fp32, the expert last."""
+
+    def adapted(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+        call, adapters = build(shape, tokens, dtype, device), {}
+        for name, stack, kind in zip(("gate_up", "down"), call.args[3:], (dtype, torch.float32), strict=True):
+            count, outputs, inputs = stack.requires_grad_(False).shape
+            a, b = _normal((count, rank, inputs), kind, device, inputs**-0.5), (count, outputs, rank)
+            b = _normal((*b[1:], count), kind, device).movedim(2, 0) if name == "down" else _normal(b, kind, device)
+            adapters[f"{name}_adapter"] = *(x.requires_grad_(call.args[0].requires_grad) for x in (a, b)), rank**-0.5
+        return functools.partial(call, **adapters)
+
+    return adapted
 
 
 def _own_activation(shape: Shape, *arguments: Any) -> Call:
@@ -128,7 +133,15 @@ def _linear(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, forma
     return functools.partial(packed_linear, _normal((min(tokens, 16), width), dtype, device).requires_grad_(), weight)
 
 
-def _packed(build: Callable[..., Call], format: str) -> Callable[..., Call]:
+def _with_zeros(weight: Tensor, format: str) -> Packed:
+    """As AWQ and GPTQ have it, with scales in fp16."""
+    packed = pack(weight, format)
+    return Packed(format, packed.codes, packed.scales.half(), zeros=torch.randint_like(packed.scales, 7, 10).byte())
+
+
+def _packed(
+    build: Callable[..., Call], format: str, pack: Callable[[Tensor, str], Packed] = pack
+) -> Callable[..., Call]:
     """The same call on frozen weights. Widths that the format cannot hold are rounded up."""
 
     def packed(shape: Shape, *arguments: Any) -> Call:
@@ -194,16 +207,21 @@ OPERATORS = {
         Operator("experts", _experts),
         Operator("experts_full_tiles", _full_tiles),
         Operator("experts_biased", _biased),
-        Operator("experts_adapted", _adapted),
+        Operator("experts_adapted", _adapted(_experts)),
+        Operator("experts_adapted_full_tiles", _adapted(_full_tiles)),
+        Operator("experts_adapted_decode", _adapted(_decode)),
+        Operator("experts_adapted_one_token", _adapted(_one_token)),
         Operator("experts_own_activation", _own_activation),
         Operator("experts_prefill", functools.partial(_experts, trains=False)),
         Operator("experts_decode", _decode),
         Operator("experts_one_token", _one_token),
         *(Operator(f"experts_{format}", _packed(_experts, format)) for format in FORMATS),
         *(Operator(f"experts_{format}_decode", _packed(_decode, format)) for format in FORMATS),
-        *(Operator(f"experts_{format}_prefill", _packed(_prompt, format)) for format in FORMATS),
+        *(Operator(f"experts_{format}_prefill", _packed(_prompt, format)) for format in ("nvfp4", "fp8_block")),
         *(Operator(f"linear_{format}", functools.partial(_linear, format=format)) for format in FORMATS),
-        Operator("experts_nvfp4_adapted", _packed(_adapted, "nvfp4")),
+        Operator("experts_nvfp4_adapted", _packed(_adapted(_experts), "nvfp4")),
+        Operator("experts_nvfp4_adapted_decode", _packed(_adapted(_decode), "nvfp4")),
+        Operator("experts_int4_zeros", _packed(_experts, "int4", _with_zeros)),
         Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
         Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
         Operator("quantize_rows", _quantize_rows, _without_fp8),

@@ -12,9 +12,11 @@ from anymoe.kernels.gemm.ragged_reduction import ragged_reduction, ragged_reduct
 from anymoe.kernels.gemm.ragged_rows import ragged_rows
 from anymoe.kernels.gemm.zero_tail import zero_tail
 from anymoe.kernels.launch import can_plan, compile_ahead, make_plan
+from anymoe.kernels.low_rank.gradient import factor_gradient, weigh
+from anymoe.kernels.low_rank.narrow import narrow_rows
 from anymoe.kernels.norm.backward import norm_backward
 from anymoe.kernels.norm.forward import norm_forward
-from anymoe.kernels.packed.gemm import packed_linear
+from anymoe.kernels.packed.gemm import packed_linear, packed_rows
 from anymoe.kernels.routing.combine import combine
 from anymoe.kernels.routing.schedule import groups_from_ends
 from anymoe.kernels.routing.sort import sort

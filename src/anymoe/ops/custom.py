@@ -48,9 +48,10 @@ class CustomOp:
         self._operator = torch.library.custom_op(f"anymoe::{name}", whole, mutates_args=())
         self._recorded: Callable[..., Any] = self._operator  # which raises in backward unless one is registered
 
-    def register_fake(self, fake: Callable[..., Any]) -> None:
+    def register_fake(self, fake: Callable[..., Any]) -> Callable[..., Any]:
         group = self._step.grouped if self._step else tuple
         self._operator.register_fake(lambda *arguments: _without_none(fake(*group(arguments)), arguments))
+        return fake
 
     def register_autograd(self, backward: Callable[..., Any], *, setup_context: Callable[..., None]) -> None:
         self._operator.register_autograd(backward, setup_context=setup_context)

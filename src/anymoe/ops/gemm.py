@@ -1,11 +1,13 @@
 """The grouped products in a step's precision. `fp8` is the device's FP8 type, or None to take operands as they are."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Stack
-from anymoe.operands import Groups, Operand, Rows, Scaled
+from anymoe.operands import Groups, LowRank, Operand, Rows, Scaled, Shuffled
 from anymoe.ops.backend import Backend
 
 Fp8 = torch.dtype | None
@@ -18,19 +20,27 @@ def dialect(run: Backend, fp8: bool) -> Fp8:
 
 def product(
     run: Backend,
-    a: Operand,
+    a: Operand | Shuffled,
     b: Stack,
     groups: Groups,
     fp8: Fp8,
     bias: Tensor | None = None,
     epilogue: Epilogue = IDENTITY,
     c: Tensor | None = None,
-) -> Tensor:
-    """`ragged_rows` of a [M,K], which may be quantized already, and b [G,K,N]."""
-    if not (fp8 and isinstance(b, Tensor)):
-        return run.ragged_rows(a, b, groups, bias, epilogue, c)
+    term: LowRank | None = None,
+    reader: Stack | None = None,
+) -> Any:
+    """`ragged_rows` of a [M,K], which may be quantized already, and b [G,K,N].
+
+    Given the stack that will multiply the result, a packed product may return that `Shuffled`.
+    """
+    term = term if term is not None and term.rows.shape[1] else None
+    if not isinstance(b, Tensor):
+        return run.packed_rows(a, b, groups, bias, epilogue, c, term, reader)
+    if not fp8:
+        return run.ragged_rows(a, b, groups, bias, epilogue, c, term)
     a = a if isinstance(a, Scaled) else run.quantize_rows(a, fp8)
-    return run.ragged_rows(a, _quantized(run, b, fp8), groups, bias, epilogue, c)
+    return run.ragged_rows(a, _quantized(run, b, fp8), groups, bias, epilogue, c, term)
 
 
 def _quantized(run: Backend, b: Tensor, fp8: torch.dtype) -> Scaled:

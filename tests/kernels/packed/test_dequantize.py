@@ -36,10 +36,9 @@ def test_unpack_in_pytorch(packed, dtype):
 
 @pytest.mark.kernels
 def test_unpack_kernel(packed, dtype):
-    from anymoe.kernels.packed.unpack import unpack_in_turn
+    from anymoe.kernels.packed.unpack import unpack
 
-    ((_, _, weights),) = unpack_in_turn(packed.as_codes(), dtype)
-    assert torch.equal(weights, decoded(packed).to(dtype))
+    assert torch.equal(unpack(packed.as_codes(), dtype), decoded(packed).to(dtype))
 
 
 def assert_product_gives_the_weights(packed, dtype):

@@ -11,7 +11,6 @@ from anymoe.kernels.decode.few_tokens import MOST_SLOTS, few_tokens
 from anymoe.kernels.decode.one_token import one_token
 from anymoe.kernels.decode.packed import few_tokens_packed
 from anymoe.kernels.device import current_target
-from anymoe.kernels.gemm.choose import stays_packed
 from anymoe.kernels.tiles import Tile, tiles_of
 
 _MOST_READ, _MOST_BYTES = 16_384, 2**27  # of `one_token`: elements a program, and bytes a call
@@ -22,7 +21,11 @@ def decoder_for(ids: torch.Tensor, gate_up: Stack, down: Stack) -> Callable[...,
     if not 0 < (slots := ids.numel()) <= MOST_SLOTS:
         return None
     if isinstance(gate_up, Codes) and isinstance(down, Codes):
-        return few_tokens_packed if stays_packed(slots, gate_up.mT) and stays_packed(slots, down.mT) else None
+        return (
+            few_tokens_packed
+            if gate_up.codes.numel() and down.codes.numel() and slots <= 16 * len(down.codes)
+            else None
+        )
     if isinstance(gate_up, Codes) or isinstance(down, Codes):
         return None
     if _one_token_pays(ids, gate_up, down):

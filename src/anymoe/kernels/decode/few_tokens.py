@@ -5,23 +5,27 @@ import triton
 import triton.language as tl
 
 from anymoe.activation import IDENTITY, Epilogue
+from anymoe.formats.projection import Projection
 from anymoe.kernels.activation import activate, add_bias, tile_columns
 from anymoe.kernels.addressing import at, cdiv, dot, span, strided
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.launch import launch
+from anymoe.kernels.low_rank.narrow import narrow_slots
+from anymoe.kernels.low_rank.term import add_term, term_of
 from anymoe.kernels.routing.combine import combine_unsorted
 from anymoe.kernels.tiles import Tile
+from anymoe.operands import LowRank, Shuffled
 
 MOST_SLOTS = 512
 
 
 @triton.jit(do_not_specialize=["slots", "experts"])
 def few_tokens_kernel(
-    a, b, bias, c, ids, slots, experts, K, N,
+    a, b, term, bias, c, ids, slots, experts, K, N,
     SLOTS_PER_ROW: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    ACT: tl.constexpr, PRECISION: tl.constexpr,
+    RANK: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`c[s] = activation(a[s // SLOTS_PER_ROW] @ b[e] + bias[e])` for each slot s with a valid `e = ids[s]`.
+    """`c[s] = activation(a[s // SLOTS_PER_ROW] @ b[e] + term + bias[e])` for each slot s with a valid `e = ids[s]`.
 
     The time goes into reading b. A program streams some columns of one expert once for all of that expert's slots,
     which it finds by scanning the ids. The weights are the dot's left operand, since only the right one can be narrow.
@@ -52,21 +56,32 @@ def few_tokens_kernel(
             right = tl.load(rows + at(k, a[2]), live[None, :] & (depth < K - k)[:, None], other=0.0)
             total = dot(left, right, total, PRECISION)
 
+        total = add_term(total, term, expert, found, live, cols, inside, RANK, PRECISION)
         out = activate(add_bias(total.T, bias, expert, cols, inside), ACT)
         width, out_cols = N // 2 if ACT.gated else N, span(col_tile, out.shape[1])
         tl.store(c + at(found, width)[:, None] + out_cols[None, :], out, live[:, None] & (out_cols < width)[None, :])
 
 
+def slots_term(
+    a: torch.Tensor | Shuffled, ids: torch.Tensor, projection: Projection, inverse: torch.Tensor | None = None
+) -> LowRank | None:
+    """The share of the projection's adapter, if it has one."""
+    if projection.a is None or projection.b is None or projection.a.numel() == 0:
+        return None
+    return LowRank(narrow_slots(a, ids, projection.a.mT, projection.scale, inverse), projection.b.mT)
+
+
 def _project(
-    tile: Tile, a: torch.Tensor, ids: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, epilogue: Epilogue
+    tile: Tile, a: torch.Tensor, ids: torch.Tensor, projection: Projection, epilogue: Epilogue
 ) -> torch.Tensor:
+    b, (term, rank) = projection.weight.mT, term_of(slots_term(a, ids, projection))
     (E, K, N), slots = b.shape, ids.numel()
     c = a.new_empty(slots, N // (1 + epilogue.gated))
     target = current_target()
     launch(
         few_tokens_kernel, (cdiv(N, tile.cols), min(slots, E)),
-        strided(a), strided(b), strided(bias), c, ids, slots, E, K, N,
-        slots // a.shape[0], 128 if slots <= 128 else MOST_SLOTS, *tile.block, epilogue, dot_precision(target, a.dtype),
+        strided(a), strided(b), term, strided(projection.bias), c, ids, slots, E, K, N, slots // a.shape[0],
+        128 if slots <= 128 else MOST_SLOTS, *tile.block, rank, epilogue, dot_precision(target, a.dtype),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c
@@ -78,14 +93,12 @@ def few_tokens(
     x: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
-    gate_up: torch.Tensor,
-    gate_up_bias: torch.Tensor | None,
-    down: torch.Tensor,
-    down_bias: torch.Tensor | None,
+    gate_up: Projection,
+    down: Projection,
     epilogue: Epilogue,
 ) -> torch.Tensor:
     """The whole of `anymoe.experts`, forward only."""
     ids = ids.contiguous()
-    activated = _project(first, x, ids, gate_up.mT, gate_up_bias, epilogue)
-    rows = _project(second, activated, ids, down.mT, down_bias, IDENTITY)
-    return combine_unsorted(rows, ids, len(down), weights)
+    activated = _project(first, x, ids, gate_up, epilogue)
+    rows = _project(second, activated, ids, down, IDENTITY)
+    return combine_unsorted(rows, ids, len(down.weight), weights)

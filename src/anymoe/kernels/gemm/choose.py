@@ -5,11 +5,10 @@ from typing import NamedTuple
 import torch
 
 from anymoe.activation import Epilogue
-from anymoe.formats.codes import FORMATS, Codes
+from anymoe.formats.codes import FORMATS, Codes, Stack
 from anymoe.kernels.addressing import aligned, describable, next_power_of_2
 from anymoe.kernels.device import current_target, real_target
 from anymoe.kernels.gemm import hopper
-from anymoe.kernels.packed.dequantize import has_fast_decoder
 from anymoe.kernels.tiles import Tile, tiles_of
 from anymoe.operands import SHORT
 
@@ -23,30 +22,32 @@ class Choice(NamedTuple):
     descriptors: bool
 
 
+def _hopper_takes(dtype: torch.dtype) -> bool:
+    return hopper.ENABLED and current_target().name == real_target().name == "sm_90" and dtype.itemsize == 2
+
+
 def on_hopper(dtype: torch.dtype, rows: int, cols: int) -> bool:
     """Whether its kernel suits groups whose results are about [rows, cols]. Descriptors must reach them, too."""
-    here = hopper.ENABLED and current_target().name == real_target().name == "sm_90"
-    return here and dtype.itemsize == 2 and cols > 128 and rows > SHORT
+    return _hopper_takes(dtype) and cols > 128 and rows > SHORT
 
 
-def gathers(tokens: torch.Tensor, rows: int, cols: int) -> bool:
-    """Whether to leave tokens uncopied for such a product. A gather slows it by a share, and a copy by a fixed time."""
-    pays = cols <= _WIDEST_GATHER and on_hopper(tokens.dtype, rows, cols)
+def gathers(tokens: torch.Tensor, rows: int, b: Stack) -> bool:
+    """Whether to leave tokens uncopied for a product with b. A gather slows it by a share, a copy by a fixed time."""
+    if isinstance(b, Codes):
+        return True
+    pays = b.shape[2] <= _WIDEST_GATHER and on_hopper(tokens.dtype, rows // len(b), b.shape[2])
     return pays and describable(current_target(), tokens) and aligned(tokens)
 
 
 def for_rows(
-    tensors: tuple[torch.Tensor, ...], rows: int, cols: int, epilogue: Epilogue, k_contiguous: bool, adds: bool
+    tensors: tuple[torch.Tensor, ...], rows: int, cols: int, epilogue: Epilogue, k_contiguous: bool
 ) -> Choice | None:
     """For `ragged_rows`, from its operands and then its results. A group has about `rows` rows."""
     dtype, descriptors = tensors[0].dtype, describable(current_target(), *tensors)
     in_halves = not epilogue.gated or (epilogue.paired and k_contiguous)  # the only gate that Hopper's kernel fuses
-    if descriptors and in_halves and not adds and on_hopper(dtype, rows, cols):
+    if descriptors and in_halves and on_hopper(dtype, rows, cols):
         return None
-    tile = gemm_tile(dtype, tensors[-1].dtype, rows, cols, descriptors or aligned(*tensors))
-    if adds:  # a sum of a few terms, so the time goes into the result, which it reads as well
-        return Choice(Tile(tile.rows, min(tile.cols, 64), 16, tile.rows // 16, 2), False)
-    return Choice(tile, descriptors)
+    return Choice(gemm_tile(dtype, tensors[-1].dtype, rows, cols, descriptors or aligned(*tensors)), descriptors)
 
 
 def for_reduction(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Choice | None:
@@ -70,20 +71,36 @@ def gemm_tile(dtype: torch.dtype, result: torch.dtype, rows: int, cols: int, wid
     return tile._replace(depth=2 * tile.depth) if dtype.itemsize == 1 and wide_loads else tile
 
 
-def stays_packed(rows: int, b: Codes) -> bool:
-    """Whether to multiply by b [G,K,N] as it is. Each further tile of a group's rows decodes its weights again."""
-    return b.transposed and b.codes.numel() > 0 and 0 < rows <= 128 * len(b.codes)
+def narrow_tile(dtype: torch.dtype, rank: int) -> Tile:
+    """For an adapter's products, whose one side is its rank."""
+    stages = tiles_of(current_target()).few_rows.stages
+    return Tile(SHORT, min(64, next_power_of_2(rank)), 32 if dtype == torch.float32 else 128, 4, min(stages, 3))
 
 
-def packed_tile(dtype: torch.dtype, rows: int, b: Codes) -> Tile:
-    """For weights that stay packed. The fast decoder takes them in pairs; singly they fill the registers."""
+def packed_on_hopper_rows(values: torch.Tensor, rows: int, b: Codes, epilogue: Epilogue) -> int | None:
+    """The height of the tiles of Hopper's own packed kernel, if that takes the product of those rows with b [G,K,N]."""
+    G, K, N = b.shape
+    whole = K > 0 and K % 64 == 0 and N % (128 if epilogue.gated else 64) == 0 and G * max(K, N) < 2**30
+    reaches = all(tensor.data_ptr() % 16 == 0 for tensor in (values, b.codes))
+    if not (_hopper_takes(values.dtype) and whole and reaches and rows > 4 * G):
+        return None
+    return SHORT if rows <= 48 * G else 2 * SHORT
+
+
+def packed_tile(dtype: torch.dtype, rows: int, b: Codes, in_pairs: bool) -> Tile:
+    """For the portable packed kernel. Weights that are not decoded `in_pairs` fill the registers."""
     target, planes, groups = current_target(), FORMATS[b.format].planes, len(b.codes)
-    stages, fast = min(3, tiles_of(target).few_rows.stages), has_fast_decoder(target, dtype)
+    stages, many = min(3, tiles_of(target).few_rows.stages), rows > max(16, 12 * groups)
     if dtype == torch.float32:
-        return Tile(16, 32, 16 * planes, 4, stages)
-    if rows > max(16, 12 * groups):
-        return Tile(64 if rows > max(32, 24 * groups) else 32, 64, 128 if fast else 32 * planes, 4, stages)
-    if not fast:
-        return Tile(16, 64, 32 * planes, 4, stages)
-    height = 8 if rows <= max(8, 4 * groups) else 16
-    return Tile(height, 32, 256, 2, stages) if planes == 4 else Tile(height, 64, 128, 4, stages + 1)
+        return Tile(32 if many else 16, 32, 64, 4, stages)
+    if many:
+        tile = Tile(64 if rows > max(32, 24 * groups) else 32, 64, 128 if in_pairs and b.transposed else 64, 4, stages)
+        if rows > 2 * SHORT * groups and target.name != "sm_90":
+            tile = Tile(2 * SHORT, 128, 64, 8, stages)
+    elif in_pairs and b.transposed:
+        tile = Tile(8 if rows <= max(8, 4 * groups) else 16, 32, 64 * planes, 2, stages + (planes == 2))
+    else:
+        tile = Tile(16, 64, 64, 4, stages)
+    # Four warps would get Hopper's asynchronous instructions, and Triton lets a step overwrite the decoded weights that
+    # those of the step before are still reading (triton-lang/triton#9433).
+    return tile._replace(warps=2) if target.name == "sm_90" else tile

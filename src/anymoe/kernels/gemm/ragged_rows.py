@@ -6,7 +6,6 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.formats.codes import Codes
 from anymoe.kernels.activation import activate, add_bias, gate_term, tile_columns
 from anymoe.kernels.addressing import (
     at,
@@ -21,13 +20,13 @@ from anymoe.kernels.addressing import (
 )
 from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.fp8.scaling import scale_product
-from anymoe.kernels.gemm.choose import for_rows, stays_packed
+from anymoe.kernels.gemm.choose import for_rows
 from anymoe.kernels.launch import launch
-from anymoe.kernels.packed.gemm import in_planes, packed_rows
-from anymoe.kernels.packed.unpack import unpack_in_turn
+from anymoe.kernels.low_rank.factors import arranged
+from anymoe.kernels.low_rank.term import term_blocks, term_of
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.kernels.routing.spread import copied
-from anymoe.operands import Groups, Operand, unpack
+from anymoe.operands import Groups, LowRank, Operand, unpack
 
 
 @triton.jit
@@ -74,8 +73,8 @@ def _product(
 
 @triton.jit(do_not_specialize_on_alignment=["table", "total"])
 def ragged_rows_kernel(
-    a, b, a_scales, b_scales, bias, addend, left, right, activated, table, total, K, N,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+    a, b, a_scales, b_scales, term, bias, left, right, activated, table, total, K, N,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, RANK: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr, PERSIST: tl.constexpr,
 ):  # fmt: skip
     """`c[rows of g] = a[rows of g] @ b[g] + bias[g]` for a [M,K] and b [G,K,N], and optionally c's activation.
@@ -83,7 +82,7 @@ def ragged_rows_kernel(
     With descriptors the programs persist, and flattening the two loops lets a tile's first loads overlap the stores of
     the tile before. A gated activation needs no second product: the tile holds matching gate and up columns. `left`
     and `right` receive the halves of a tile. They are c's two halves when those are paired, and otherwise both c.
-    FP8 operands come with scales [M] and [G,N]. An `addend` [M,N], which may be c itself, is added as the bias is.
+    FP8 operands come with scales [M] and [G,N]. A low-rank `term` is a further step of the sum.
     """
     HALF: tl.constexpr = COLS // 2
     row_tiles, col_tiles = tl.load(total), tl.cdiv(N, COLS)
@@ -98,11 +97,11 @@ def ragged_rows_kernel(
             lane = tl.arange(0, ROWS)
             by_col = (b_scales[0] + at(group, b_scales[1]), b_scales[2])
             c = scale_product(c, a_scales, start.to(tl.int64) + lane, lane < count, by_col, cols, inside)
+        for first in tl.static_range(0, RANK, 16):
+            lane = tl.arange(0, ROWS)
+            rows, factor = term_blocks(term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK)
+            c = dot(rows, factor, c, PRECISION)
         c = add_bias(c, bias, group, cols, inside)
-        if addend is not None:
-            row = start.to(tl.int64) + tl.arange(0, ROWS)[:, None]
-            pointers = addend[0] + at(row, addend[1]) + at(cols, addend[2])[None, :]
-            c += tl.load(pointers, (tl.arange(0, ROWS) < count)[:, None] & inside[None, :]).to(tl.float32)
 
         low, high = halves(c)
         if left is not None:
@@ -120,6 +119,12 @@ def ragged_rows_kernel(
                 store_rows(activated, start, count, col_tile * COLS + HALF, N, gate_term(high, ACT)[0])
 
 
+def _view(b: torch.Tensor, epilogue: Epilogue, k_contiguous: bool) -> torch.Tensor:
+    """A descriptor sees b with its contiguous dimension last, and paired columns as [2, N/2]."""
+    view = b.unflatten(2, (2, b.shape[2] // 2)) if epilogue.paired else b
+    return view.movedim(1, -1) if k_contiguous else view
+
+
 def _launch(
     rows: Operand,
     stack: Operand,
@@ -128,23 +133,23 @@ def _launch(
     c: torch.Tensor | None,
     activated: torch.Tensor | None,
     epilogue: Epilogue,
-    adds: bool,
-    typical_rows: int,
+    term: LowRank | None,
 ) -> None:
     (a, a_scales, _), (b, b_scales, _) = unpack(rows), unpack(stack)
     (M, K), N, target = rows.shape, b.shape[2], current_target()
     results = (c, c, activated)
     if epilogue.paired and c is not None:
         results = c.narrow(1, 0, N // 2), c.narrow(1, N // 2, N // 2), activated
-    # A descriptor sees b with its contiguous dimension last, and paired columns as [2, N/2].
     k_contiguous = b.stride(1) == 1
-    view = b.unflatten(2, (2, N // 2)) if epilogue.paired else b
-    view = view.movedim(1, -1) if k_contiguous else view
+    view = _view(b, epilogue, k_contiguous)
     tensors = a, view, *(result for result in results if result is not None)
-    if (choice := for_rows(tensors, typical_rows, N, epilogue, k_contiguous, adds)) is None:
+    if term is not None:
+        term = LowRank(term.rows, arranged(term.factor, term.rows.dtype, rank_last=k_contiguous))
+    if (choice := for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous)) is None:
         from anymoe.kernels.gemm.hopper.gemm import rows_on_hopper
 
-        rows_on_hopper(rows, view, k_contiguous, groups.offsets, bias, results, epilogue, N)
+        further = term and LowRank(term.rows, _view(term.factor, epilogue, k_contiguous))
+        rows_on_hopper(rows, view, further, k_contiguous, groups.offsets, bias, results, epilogue, N)
         return
 
     a, (tile, descriptors) = unpack(copied(rows))[0], choice
@@ -153,43 +158,37 @@ def _launch(
     else:
         block = [1, tile.cols, tile.depth] if k_contiguous else [1, tile.depth, tile.cols]
     tiles = schedule(groups, M, tile.rows)
-    most = tiles.most * cdiv(N, tile.cols)
+    most, (low, rank) = tiles.most * cdiv(N, tile.cols), term_of(term)
     launch(
         ragged_rows_kernel, (min(most, target.processors * 8 // tile.warps) if descriptors else most,),
         ragged(a, [tile.rows, tile.depth], descriptors),
         TensorDescriptor.from_tensor(view, block) if descriptors else strided(b),
-        strided(a_scales), strided(b_scales), strided(bias), strided(c if adds else None),
+        strided(a_scales), strided(b_scales), low, strided(bias),
         *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in results),
-        tiles.table, tiles.total, K, N, *tile.block, k_contiguous, epilogue, dot_precision(target, a.dtype),
-        descriptors, num_warps=tile.warps, num_stages=tile.stages,
+        tiles.table, tiles.total, K, N, *tile.block, rank, k_contiguous, epilogue, dot_precision(target, a.dtype),
+        descriptors and not rank, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
 def ragged_rows(
     a: Operand,
-    b: Operand | Codes,
+    b: Operand,
     groups: Groups,
     bias: torch.Tensor | None = None,
     epilogue: Epilogue = IDENTITY,
     c: torch.Tensor | None = None,
-    adds: bool = False,
+    term: LowRank | None = None,
 ) -> torch.Tensor:
-    """The activation of [M,K] x [G,K,N]. Rows past the last group are left unwritten.
+    """The activation of [M,K] x [G,K,N], plus the term. Rows past the last group are left unwritten.
 
-    The product itself goes to c, if that is given; with `adds`, on top of what c holds.
+    The product itself goes to c, if that is given.
     """
-    (values, _, dtype), M, G, N = unpack(a), a.shape[0], b.shape[0], b.shape[-1]
-    if c is None and isinstance(a, torch.Tensor) and isinstance(b, Codes) and stays_packed(M, b):
-        return packed_rows(in_planes(a, b), b, groups.offsets, bias, epilogue)
+    (values, _, dtype), M, N = unpack(a), a.shape[0], b.shape[-1]
     if epilogue == IDENTITY:
         result = c = values.new_empty(M, N, dtype=dtype) if c is None else c
         activated = None
     else:
         result = activated = values.new_empty(M, N // (1 + epilogue.gated), dtype=dtype)
-    if M == 0 or N == 0:
-        return result
-    for start, count, weights in unpack_in_turn(b, dtype, M) if isinstance(b, Codes) else [(0, G, b)]:
-        some = groups if count == G else Groups(groups.offsets.narrow(0, start, count + 1))
-        part = None if bias is None else bias.narrow(0, start, count)
-        _launch(a, weights, some, part, c, activated, epilogue, adds, M // G)
+    if M and N:
+        _launch(a, b, groups, bias, c, activated, epilogue, term)
     return result

@@ -1,7 +1,6 @@
-"""The grouped GEMM that decodes packed weights as it streams them, for groups of few rows.
+"""The grouped GEMM that decodes packed weights in its registers, at any number of rows and in both directions.
 
-An int16 word holds four FP4 or two FP8 codes. Taking the nth code of every word gives a plane, which is a dot's operand
-as it lies in the registers. The rows come with their columns in the same order, so no weight is moved or repacked.
+The weights are the dot's left operand, since only that one may stay in registers and only the right one can be narrow.
 """
 
 import torch
@@ -9,115 +8,179 @@ import triton
 import triton.language as tl
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.formats.codes import FORMATS, Codes
+from anymoe.formats.codes import FORMATS, Codes, Stack
 from anymoe.kernels.activation import activate, add_bias, tile_columns
 from anymoe.kernels.addressing import at, cdiv, dot, span, strided
 from anymoe.kernels.device import current_target, dot_precision
-from anymoe.kernels.gemm.choose import packed_tile, stays_packed
+from anymoe.kernels.gemm.choose import packed_on_hopper_rows, packed_tile
 from anymoe.kernels.launch import launch
-from anymoe.kernels.packed.dequantize import fp4_planes, fp8_planes, has_fast_decoder
-from anymoe.kernels.packed.unpack import unpack_in_turn
+from anymoe.kernels.low_rank.factors import arranged
+from anymoe.kernels.low_rank.term import add_term, term_of
+from anymoe.kernels.packed.dequantize import decoder_of, dequantize, factors
+from anymoe.kernels.packed.order import SPAN, dealt, padded, place_of, shuffle, shuffled, undealt
+from anymoe.kernels.packed.unpack import unpack
+from anymoe.kernels.routing.schedule import schedule
+from anymoe.operands import SHORT, Gathered, Groups, LowRank, Rows, Shuffled, source
+
+
+@triton.jit
+def _decode(
+    weights, line, inside, nth, COUNT: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr, HOW: tl.constexpr,
+    DTYPE: tl.constexpr,
+):  # fmt: skip
+    """The nth COUNT weights of some lines of WIDTH, and zeros outside them. Unless WHOLE, without global scales."""
+    words, scales, extra = weights
+    WORDS: tl.constexpr = COUNT // HOW.planes
+    BLOCKS: tl.constexpr = (COUNT + HOW.block - 1) // HOW.block
+    ALL_BLOCKS: tl.constexpr = (WIDTH + HOW.block - 1) // HOW.block
+    word = nth * WORDS + tl.arange(0, WORDS)
+    block = (nth * BLOCKS if HOW.block <= COUNT else nth // (HOW.block // COUNT)) + tl.arange(0, BLOCKS)
+    exists = inside[:, None] & ((word < WIDTH // HOW.planes) | (WIDTH % COUNT == 0))[None, :]
+    codes = tl.load(words + (line * (WIDTH // HOW.planes))[:, None] + word[None, :], exists, other=0)
+    place = (line * ALL_BLOCKS)[:, None] + block[None, :]
+    exists = inside[:, None] & ((block < ALL_BLOCKS) | (WIDTH % COUNT == 0))[None, :]
+    more = None
+    if HOW.zeros:
+        more = tl.load(extra + place, exists, other=0)
+    elif HOW.format == "nvfp4" and WHOLE:
+        more = tl.load(extra + line, inside, other=0.0)[:, None]
+    ready = factors(tl.load(scales + place, exists, other=0), more, HOW, DTYPE)
+    return dequantize(codes.reshape(line.shape[0], BLOCKS, WORDS // BLOCKS), ready, HOW, DTYPE)
 
 
 @triton.jit
 def _product(
-    rows, live, words, scales, K: tl.constexpr, DEPTH: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr,
-    FORMAT: tl.constexpr, FAST: tl.constexpr, PRECISION: tl.constexpr,
+    a, row, live, weights, expert, col_tile, K: tl.constexpr, N: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+    ACROSS: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """[COLS, ROWS], from pointers to the start of each row of a, and of each row of codes and scales."""
-    DTYPE: tl.constexpr = rows.dtype.element_ty
-    total = tl.zeros((words.shape[0], rows.shape[0]), tl.float32)
+    """[COLS, ROWS], in the order of `tile_columns`."""
+    DTYPE: tl.constexpr = a.dtype.element_ty
+    WIDTH: tl.constexpr = K if ACROSS else (K + SPAN - 1) // SPAN * SPAN
+    cols, inside = tile_columns(col_tile, N, COLS, ACT)
+    line = at(expert, N) + tl.where(inside, cols, 0)
+    total = tl.zeros((COLS, row.shape[0]), tl.float32)
     for step in range((K + DEPTH - 1) // DEPTH):
-        word = step * (DEPTH // PLANES) + tl.arange(0, DEPTH // PLANES)
-        inside = (word < K // PLANES) | (K % DEPTH == 0)
-        packed = tl.load(words[:, None] + word[None, :], inside[None, :], other=0)
-        if FORMAT == "fp8_block":  # a step lies within a block, so its scale can wait for the sum
-            scale = tl.load(scales + step * DEPTH // BLOCK)
-            planes, part = fp8_planes(packed, DTYPE, FAST), tl.zeros_like(total)
+        k = step * DEPTH + tl.arange(0, DEPTH)
+        exists = (k < WIDTH) | (WIDTH % DEPTH == 0)
+        if ACROSS:
+            left = _decode(weights, at(expert, K) + k, exists, col_tile, COLS, N, True, HOW, DTYPE)
+            left = dealt(left.T, HOW.planes)
         else:
-            block = step * (DEPTH // BLOCK) + tl.arange(0, DEPTH // BLOCK)
-            scale = tl.load(
-                scales[:, None] + block[None, :], ((block < K // BLOCK) | (K % DEPTH == 0))[None, :], other=0
-            )
-            planes, part = fp4_planes(packed, scale, FORMAT, DTYPE, FAST), total
-        for plane in tl.static_range(PLANES):
-            place = plane * (K // PLANES) + word
-            right = tl.load(rows[None, :] + place[:, None], live[None, :] & inside[:, None], other=0.0)
-            part = dot(planes[plane], right, part, PRECISION)
-        total = total + part * scale[:, None] if FORMAT == "fp8_block" else part
+            left = _decode(weights, line, tl.full((COLS,), True, tl.int1), step, DEPTH, K, False, HOW, DTYPE)
+            left = shuffled(left, HOW.planes)
+        right = tl.load(a + at(row, WIDTH)[None, :] + k[:, None], live[None, :] & exists[:, None], other=0.0)
+        total = dot(left, right, total, PRECISION)
+    if ACROSS:
+        total = undealt(total, HOW.planes)
+    elif HOW.format == "nvfp4":
+        total *= tl.load(weights[2] + line)[:, None] * HOW.shortfall
     return total
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M"], do_not_specialize_on_alignment=["table", "tiles"])
 def packed_rows_kernel(
-    a, words, scales, global_scales, bias, c, offsets, experts, M, N, K: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PLANES: tl.constexpr, BLOCK: tl.constexpr,
-    C_PLANES: tl.constexpr, FORMAT: tl.constexpr, FAST: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
+    a, order, weights, term, bias, pre, c, table, tiles, offsets, experts, M, K: tl.constexpr, N: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, TOP_K: tl.constexpr, RANK: tl.constexpr,
+    ACROSS: tl.constexpr, SHUFFLES: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`c[rows of g] = activation(a[rows of g] @ weights[e].T + bias[e])`, with `e = experts[g]`, or g.
+    """`c[rows of g] = activation(a[rows of g] @ b[e] + term + bias[e])` for b [E,K,N], with `e = experts[g]`, or g.
 
-    A program streams some of one expert's weights as the dot's left operand, once for every ROWS of its rows. Without
-    `offsets`, all M rows are one group. c is written in planes too, if another such product will read it.
+    A program takes some columns of a tile from the `table`; or of a whole group from `offsets`; or of all M rows. The
+    sum runs along b's lines of codes, for which a is shuffled, or ACROSS them. With SHUFFLES, c is shuffled too.
     """
-    col_tiles = tl.cdiv(N, COLS)
-    group, col_tile = tl.program_id(0) // col_tiles, tl.program_id(0) % col_tiles
-    start = 0 if offsets is None else tl.load(offsets + group)
-    count = M if offsets is None else tl.load(offsets + group + 1) - start
-    expert = group if experts is None else tl.load(experts + group)
+    DTYPE: tl.constexpr = a.dtype.element_ty
+    WIDTH: tl.constexpr = N // 2 if ACT.gated else N
+    STORED: tl.constexpr = (WIDTH + SPAN - 1) // SPAN * SPAN if SHUFFLES else WIDTH
+    MADE: tl.constexpr = COLS // 2 if ACT.gated else COLS
+    COL_TILES: tl.constexpr = (STORED + MADE - 1) // MADE
+    nth, col_tile = tl.program_id(0) // COL_TILES, tl.program_id(0) % COL_TILES
+    if table is not None:
+        entry, exists = table + at(nth, 3), nth < tl.load(tiles)
+        expert, start, count = tl.load(entry, exists, 0), tl.load(entry + 1, exists, 0), tl.load(entry + 2, exists, 0)
+    else:
+        start = 0 if offsets is None else tl.load(offsets + nth)
+        count = M if offsets is None else tl.load(offsets + nth + 1) - start
+        expert = nth if experts is None else tl.load(experts + nth)
     cols, inside = tile_columns(col_tile, N, COLS, ACT)
-    line = at(expert, N) + tl.where(inside, cols, 0)
 
     for first in range(0, count, ROWS):
         live = tl.arange(0, ROWS) < count - first
         row = tl.cast(start, tl.int64) + first + tl.arange(0, ROWS)
-        total = _product(
-            a + row * K, live, words + line * (K // PLANES), scales + line * ((K + BLOCK - 1) // BLOCK),
-            K, DEPTH, PLANES, BLOCK, FORMAT, FAST, PRECISION,
-        )  # fmt: skip
-        if FORMAT == "nvfp4":
-            total *= tl.load(global_scales + line)[:, None] * (256.0 if FAST else 1.0)
-        out = activate(add_bias(total.T, bias, expert, cols, inside), ACT)
-        width, out_cols = N // 2 if ACT.gated else N, span(col_tile, out.shape[1])
-        place = out_cols % C_PLANES * (width // C_PLANES) + out_cols // C_PLANES
-        tl.store(c + (row * width)[:, None] + place[None, :], out, live[:, None] & (out_cols < width)[None, :])
+        token = row if order is None else tl.load(order + row, live, other=0) // TOP_K
+        total = _product(a, token, live, weights, expert, col_tile, K, N, COLS, DEPTH, ACROSS, HOW, ACT, PRECISION)
+        total = add_term(total, term, expert, row, live, cols, inside, RANK, PRECISION)
+        total = add_bias(total.T, bias, expert, cols, inside)
+        if pre is not None:
+            tl.store(pre + (row * N)[:, None] + cols[None, :], total, live[:, None] & inside[None, :])
+        out, col = activate(total, ACT).to(DTYPE), span(col_tile, MADE)
+        place = col
+        if SHUFFLES:
+            out = tl.where((col < WIDTH)[None, :], out, 0.0).to(DTYPE)
+            if MADE < SPAN:
+                place = place_of(col, SHUFFLES)
+            else:
+                out = shuffled(out, SHUFFLES)
+        tl.store(c + (row * STORED)[:, None] + place[None, :], out, live[:, None] & (col < STORED)[None, :])
 
 
-def planes_of(b: Codes) -> int:
-    return FORMATS[b.format].planes
-
-
-def in_planes(a: torch.Tensor, b: Codes) -> torch.Tensor:
-    """The rows [M,K] with their columns in the order that a product with b takes."""
-    return a.unflatten(1, (a.shape[1] // planes_of(b), planes_of(b))).mT.contiguous().flatten(1)
+def _readable(a: Rows | Shuffled, b: Codes) -> Rows:
+    """Contiguous, and shuffled if b needs that. Tokens that are still to be gathered are shuffled first."""
+    if isinstance(a, Shuffled):
+        return a.values
+    values = source(a)[0]
+    values = shuffle(values, FORMATS[b.format].planes).values if b.transposed else values.contiguous()
+    return a._replace(tokens=values) if isinstance(a, Gathered) else values
 
 
 def packed_rows(
-    a: torch.Tensor,
+    a: Rows | Shuffled,
     b: Codes,
-    offsets: torch.Tensor | None = None,
+    groups: Groups | None = None,
     bias: torch.Tensor | None = None,
     epilogue: Epilogue = IDENTITY,
+    pre: torch.Tensor | None = None,
+    term: LowRank | None = None,
+    reader: Stack | None = None,
     experts: torch.Tensor | None = None,
-    c_planes: int = 1,
-) -> torch.Tensor:
-    """[M,K] in planes x [G,K,N] -> [M,N], activated. Rows past the last group are left unwritten."""
-    M, (G, K, N), target = a.shape[0], b.shape, current_target()
-    c = a.new_empty(M, N // (1 + epilogue.gated))
-    fast = has_fast_decoder(target, a.dtype)
-    tile = packed_tile(a.dtype, M, b)
-    groups = G if experts is None else experts.shape[0]
+) -> torch.Tensor | Shuffled:
+    """As `ragged_rows`. With `experts`, each group's own, the rows are few, and a term's factor is read as it lies."""
+    (G, K, N), M, target, a = b.shape, a.shape[0], current_target(), _readable(a, b)
+    (values, order, top_k), width = source(a), N // (1 + epilogue.gated)
+    shuffles = FORMATS[reader.format].planes if isinstance(reader, Codes) else 0
+    if epilogue == IDENTITY and pre is not None:
+        c, pre, shuffles = pre, None, 0
+    else:
+        c = values.new_empty(M, padded(width) if shuffles else width)
+    result = Shuffled(c, shuffles, width) if shuffles else c
+    if M == 0 or N == 0:
+        return result
+    if term is not None and experts is None:
+        term = LowRank(term.rows, arranged(term.factor, values.dtype, rank_last=True))
+    how = decoder_of(b, values.dtype, target, whole=not b.transposed)
+
+    if groups is not None and experts is None and (rows := packed_on_hopper_rows(values, M, b, epilogue)):
+        from anymoe.kernels.packed.hopper.gemm import packed_on_hopper
+
+        packed_on_hopper(a, b, how, schedule(groups, M, rows), term, bias, pre, c, epilogue, shuffles)
+        return result
+
+    tile = packed_tile(values.dtype, M, b, bool(how.pairs))
+    count, places = G if experts is None else experts.shape[0], (None, None, groups and groups.offsets, experts)
+    if groups is not None and experts is None and 2 * M > SHORT * G:
+        tiles = schedule(groups, M, max(tile.rows, SHORT))
+        count, places = tiles.most, (tiles.table, tiles.total, None, None)
+    weights, (low, rank) = (b.codes.view(torch.int16), b.scales, b.extra), term_of(term)
     launch(
-        packed_rows_kernel, (groups * cdiv(N, tile.cols),),
-        a, b.codes.view(torch.int16), b.scales, b.extra, strided(bias), c, offsets, experts, M, N, K,
-        *tile.block, planes_of(b), FORMATS[b.format].block, c_planes, b.format, fast, epilogue,
-        dot_precision(target, a.dtype), num_warps=tile.warps, num_stages=tile.stages,
+        packed_rows_kernel, (count * cdiv(c.shape[1] * (1 + epilogue.gated), tile.cols),),
+        values, order, weights, low, strided(bias), pre, c, *places, M, K, N, *tile.block, top_k, rank,
+        not b.transposed, shuffles, how, epilogue, dot_precision(target, values.dtype),
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    return c
+    return result
 
 
 def packed_linear(x: torch.Tensor, weight: Codes) -> torch.Tensor:
-    """`x @ weight[0].T`."""
-    if stays_packed(x.shape[0], weight.mT):
-        return packed_rows(in_planes(x, weight), weight.mT)
-    ((_, _, weights),) = unpack_in_turn(weight, x.dtype)
-    return torch.mm(x, weights.flatten(0, 1).mT, out=x.new_empty(x.shape[0], weight.shape[1]))
+    """`x @ weight[0].T`. One matrix soon has rows enough to pay for being decoded into memory."""
+    if not weight.transposed and 0 < x.shape[0] <= 2 * SHORT:
+        return packed_rows(x, weight.mT)  # type: ignore[return-value]
+    return torch.mm(x, unpack(weight, x.dtype).flatten(0, 1).mT, out=x.new_empty(x.shape[0], weight.shape[1]))

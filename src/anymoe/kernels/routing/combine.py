@@ -37,19 +37,26 @@ def combine_kernel(
 
 
 def _launch(
-    rows: torch.Tensor, index: torch.Tensor, bound: int, weights: torch.Tensor | None, is_sorted: bool
+    rows: torch.Tensor,
+    index: torch.Tensor,
+    bound: int,
+    weights: torch.Tensor | None,
+    is_sorted: bool,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     (T, top_k), H = index.shape, rows.shape[1]
-    y = rows.new_empty(T, H)
+    y = rows.new_empty(T, H) if out is None else out
     weights = None if weights is None else weights.contiguous()
     grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
     launch(combine_kernel, grid, rows, index, weights, y, T, bound, H, top_k, is_sorted, _TOKENS, _COLS)
     return y
 
 
-def combine(rows: torch.Tensor, inverse: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+def combine(
+    rows: torch.Tensor, inverse: torch.Tensor, weights: torch.Tensor | None = None, out: torch.Tensor | None = None
+) -> torch.Tensor:
     """[T*k,H] in expert order -> [T,H]."""
-    return _launch(rows, inverse, rows.shape[0], weights, True)
+    return _launch(rows, inverse, rows.shape[0], weights, True, out)
 
 
 def combine_unsorted(rows: torch.Tensor, ids: torch.Tensor, experts: int, weights: torch.Tensor) -> torch.Tensor:

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from anymoe.activation import Epilogue
+from anymoe.formats.projection import Projection
 from anymoe.ops.arguments import FLOATS, INTEGERS, check_counts, check_stack, check_tensor
-from anymoe.ops.experts.steps import Projection
 
 
 def check_step(
@@ -27,12 +27,12 @@ def check_step(
     width = "N" if epilogue is None else intermediate * (2 if epilogue.gated else 1)
     check_stack("gate_up", gate_up.stack, (count, width, hidden), x)
     for name, projection in (("gate_up", gate_up), ("down", down)):
-        (_, bias, a, b, *_, format), (_, outputs, inputs) = projection, projection.stack.shape
+        (_, bias, a, b, *_, format, _), (_, outputs, inputs) = projection, projection.stack.shape
         if bias is not None:
             check_tensor(f"{name}_bias", bias, (count, outputs), (x.dtype,), x)
         if a is not None and b is not None:
-            check_tensor(f"{name}_adapter[0]", a, (count, "r", inputs), (x.dtype,), x)
-            check_tensor(f"{name}_adapter[1]", b, (count, outputs, a.shape[1]), (x.dtype,), x)
+            check_tensor(f"{name}_adapter[0]", a, (count, "r", inputs), FLOATS, x)
+            check_tensor(f"{name}_adapter[1]", b, (count, outputs, a.shape[1]), FLOATS, x)
         if fp8 and format:
             raise ValueError(f"precision is 'fp8_rowwise', but must be None, since {name} is packed as {format}")
     check_counts("ids", ids.numel(), "down", count)

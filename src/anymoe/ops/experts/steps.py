@@ -1,37 +1,22 @@
 """What the experts allocate and launch, forward and backward. R is the number of rows: one a slot, sorted by expert.
 
-Backward needs the input and the pre-activation, and nothing of size [R,H]. It holds one such buffer at a time.
+Backward needs the input and the pre-activation, and nothing of size [R,H]. It holds one such buffer at a time. With
+adapters it also needs each one's `low`: [R,r], the projection's input times `scale * a`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.formats.codes import Codes, Stack
-from anymoe.operands import Batch, Count, Operand, Rows, Scaled, Sorted
+from anymoe.formats.codes import Stack
+from anymoe.formats.projection import Projection
+from anymoe.operands import Batch, Count, Groups, LowRank, Operand, Rows, Scaled, Shuffled, Sorted
 from anymoe.ops.backend import Backend
 from anymoe.ops.gemm import Fp8, dialect, product, weight_gradient
 
 Maybe = Tensor | None
-_NOTHING = None, None, None, None, None
-
-
-class Projection(NamedTuple):
-    """One of the experts' two linear layers. It acts as `stack + b @ a`."""
-
-    weight: Tensor  # [E,out,in], or a packed stack's codes
-    bias: Tensor | None
-    a: Tensor | None
-    b: Tensor | None
-    scales: Tensor | None  # the rest of a packed stack
-    extra: Tensor | None
-    format: str
-
-    @property
-    def stack(self) -> Stack:
-        return self.weight if self.scales is None else Codes(self.format, self.weight, self.scales, self.extra)
 
 
 class Wanted(NamedTuple):
@@ -55,25 +40,22 @@ def forward(
     rows: Count | None,
     fp8: bool,
     trains: bool,
-) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe]:
-    """The result and, if it `trains`, what backward needs: the pre-activation and the fields of `Sorted`."""
-    ordinary = not (trains or fp8) and gate_up.a is None and down.a is None
-    if ordinary and (decode := run.decoder_for(ids, gate_up.stack, down.stack)):
-        return decode(x, ids, weights, gate_up.stack, gate_up.bias, down.stack, down.bias, epilogue), *_NOTHING
+) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
+    """The result and, if it `trains`, what backward needs: the pre-activation, both lows and the fields of `Sorted`."""
+    if not (trains or fp8) and (decode := run.decoder_for(ids, gate_up.stack, down.stack)):
+        return decode(x, ids, weights, gate_up, down, epilogue), None, None, None, None, None, None, None
 
-    precision, slots = dialect(run, fp8), run.sort(ids, len(down.weight), rows)
-    pre = x.new_empty(slots.order.shape[0], gate_up.weight.shape[1]) if trains else None
-    activated = _project(run, _sorted_rows(run, x, slots, gate_up, precision), gate_up, slots, precision, epilogue, pre)
-    y = run.combine(_project(run, activated, down, slots, precision), slots.inverse, weights)
+    pre, first_low, low, slots, activated = _activate(run, x, ids, gate_up, down, epilogue, rows, fp8, trains)
+    y = run.combine(_project(run, activated, low, down, slots, dialect(run, fp8)), slots.inverse, weights)
     if pre is None:
-        return y, *_NOTHING
+        return y, None, None, None, None, None, None, None
 
     def likely_backward() -> None:
-        grad_pre, q, scales, *_ = down_backward(run, y, pre, weights, down, slots, epilogue, _likely(down), fp8, fp8)
-        up_backward(run, grad_pre, q, scales, x, gate_up, slots, _likely(gate_up), fp8)
+        grads = down_backward(run, y, pre, weights, low, down, slots, epilogue, _likely(down), fp8, fp8)
+        up_backward(run, *grads[:3], x, first_low, gate_up, slots, _likely(gate_up), fp8)
 
     run.compile_ahead(likely_backward)
-    return y, pre, slots.order, slots.inverse, slots.offsets, slots.tiles
+    return y, pre, first_low, low, slots.order, slots.inverse, slots.offsets, slots.tiles
 
 
 def _likely(projection: Projection) -> Wanted:
@@ -82,60 +64,108 @@ def _likely(projection: Projection) -> Wanted:
     return Wanted(True, whole, whole and projection.bias is not None, adapted, adapted)
 
 
+def start(
+    run: Backend,
+    x: Batch,
+    ids: Batch,
+    weights: Batch,
+    gate_up: Projection,
+    down: Projection,
+    epilogue: Epilogue,
+    rows: Count | None,
+    fp8: bool,
+    trains: bool,
+) -> tuple[Any, ...]:
+    """As much of `forward` as backward needs, with the result unwritten; and then the activation, for `finish`."""
+    pre, first_low, low, slots, activated = _activate(run, x, ids, gate_up, down, epilogue, rows, fp8, trains)
+    values, planes = activated[:2] if isinstance(activated, Shuffled) else (activated, 0)
+    return x.new_empty(x.shape), pre, first_low, low, *slots, values, planes
+
+
+def finish(
+    run: Backend,
+    y: Batch,
+    weights: Batch,
+    down: Projection,
+    low: Batch | None,
+    slots: Sorted,
+    values: Batch,
+    planes: int,
+    fp8: bool,
+) -> Tensor:
+    """Writes the result."""
+    activated = Shuffled(values, planes, down.stack.shape[2]) if planes else values
+    return run.combine(_project(run, activated, low, down, slots, dialect(run, fp8)), slots.inverse, weights, y)
+
+
+def _activate(
+    run: Backend,
+    x: Tensor,
+    ids: Tensor,
+    gate_up: Projection,
+    down: Projection,
+    epilogue: Epilogue,
+    rows: int | None,
+    fp8: bool,
+    trains: bool,
+) -> tuple[Maybe, Maybe, Maybe, Sorted, Tensor | Shuffled]:
+    precision, slots = dialect(run, fp8), run.sort(ids, len(down.weight), rows)
+    pre = x.new_empty(slots.order.shape[0], gate_up.weight.shape[1]) if trains else None
+    first_low = _low(run, slots.rows_of(x), gate_up, slots.groups)
+    tokens = _sorted_rows(run, x, slots, gate_up.stack.mT, precision)
+    activated = _project(run, tokens, first_low, gate_up, slots, precision, epilogue, pre, down.stack)
+    return pre, first_low, _low(run, activated, down, slots.groups), slots, activated
+
+
 def up(
     run: Backend, x: Batch, ids: Batch, gate_up: Projection, rows: Count | None, fp8: bool
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The half before a caller's own activation, which will read every row: [R,2I], and the fields of `Sorted`."""
+) -> tuple[Tensor, Maybe, Tensor, Tensor, Tensor, Tensor]:
+    """The half before a caller's own activation, which will read every row: [R,2I], the low, and `Sorted`'s fields."""
     precision, slots = dialect(run, fp8), run.sort(ids, len(gate_up.weight), rows)
-    pre = _project(run, _sorted_rows(run, x, slots, gate_up, precision), gate_up, slots, precision)
-    return run.zero_tail(pre, slots.offsets), *slots
+    low = _low(run, slots.rows_of(x), gate_up, slots.groups)
+    pre = _project(run, _sorted_rows(run, x, slots, gate_up.stack.mT, precision), low, gate_up, slots, precision)
+    return run.zero_tail(pre, slots.offsets), low, *slots
 
 
-def down(run: Backend, activated: Batch, weights: Batch, down: Projection, slots: Sorted, fp8: bool) -> Tensor:
-    """The half after it."""
-    return run.combine(_project(run, activated, down, slots, dialect(run, fp8)), slots.inverse, weights)
+def down(
+    run: Backend, activated: Batch, weights: Batch, down: Projection, slots: Sorted, fp8: bool
+) -> tuple[Tensor, Maybe]:
+    """The half after it: the result, and the low."""
+    low = _low(run, activated, down, slots.groups)
+    return run.combine(_project(run, activated, low, down, slots, dialect(run, fp8)), slots.inverse, weights), low
 
 
-def _sorted_rows(run: Backend, tokens: Tensor, slots: Sorted, projection: Projection, fp8: Fp8, dim: int = 1) -> Rows:
-    """For products as wide as that `dim` of the stack. The tokens are copied unless a kernel gathers them anyway."""
-    count, stack = slots.order.shape[0], projection.stack
-    gathers = fp8 or (isinstance(stack, Tensor) and run.gathers(tokens, count // len(stack), stack.shape[dim]))
-    return slots.rows_of(tokens) if gathers and projection.a is None else run.spread(tokens, slots.inverse, count)
+def _sorted_rows(run: Backend, tokens: Tensor, slots: Sorted, b: Stack, fp8: Fp8) -> Rows:
+    """For products like that with b [E,K,N]. The tokens are copied unless a kernel gathers them anyway."""
+    count = slots.order.shape[0]
+    return slots.rows_of(tokens) if fp8 or run.gathers(tokens, count, b) else run.spread(tokens, slots.inverse, count)
+
+
+def _low(run: Backend, rows: Rows | Shuffled, projection: Projection, groups: Groups) -> Maybe:
+    return None if projection.a is None else run.narrow_rows(rows, projection.a.mT, groups, projection.scale)
 
 
 def _project(
     run: Backend,
-    rows: Rows,
+    rows: Rows | Shuffled,
+    low: Maybe,
     projection: Projection,
     slots: Sorted,
     fp8: Fp8,
     epilogue: Epilogue = IDENTITY,
     pre: Maybe = None,
-) -> Tensor:
-    """The activation of each row's projection. The projection itself goes to `pre`, if that is given."""
-    (_, bias, a, b, *_), stack, groups = projection, projection.stack.mT, slots.groups
-    if a is None or b is None:
-        return product(run, rows, stack, groups, fp8, bias, epilogue, pre)
-    pre = product(run, rows, stack, groups, fp8, bias, IDENTITY, pre)
-    return run.ragged_rows(run.ragged_rows(rows, a.mT, groups), b.mT, groups, None, epilogue, pre, adds=True)
+    reader: Stack | None = None,
+) -> Any:
+    """The activation of each row's projection, in the form that its `reader` takes. `pre` gets the projection."""
+    term = None if low is None or projection.b is None else LowRank(low, projection.b.mT)
+    return product(run, rows, projection.stack.mT, slots.groups, fp8, projection.bias, epilogue, pre, term, reader)
 
 
-def _input_gradient(run: Backend, grad: Operand, low: Maybe, projection: Projection, slots: Sorted, fp8: Fp8) -> Tensor:
-    """By row. `low` is `grad @ b`, if there is an adapter."""
-    rows = product(run, grad, projection.stack, slots.groups, fp8)
-    return rows if low is None else run.ragged_rows(low, projection.a, slots.groups, c=rows, adds=True)
-
-
-def _parameter_gradients(
-    run: Backend, rows: Rows, grad: Rows, low: Maybe, projection: Projection, slots: Sorted, wanted: Wanted, fp8: Fp8
-) -> tuple[Maybe, Maybe, Maybe]:
-    """Of the weight, a and b, from the projection's input and its result's gradient."""
-    (weight, _, a, b, *_), groups, grad_a, grad_b = projection, slots.groups, None, None
-    if wanted.a and a is not None and low is not None:
-        grad_a = weight_gradient(run, low, rows, groups, a)
-    if wanted.b and a is not None and b is not None:
-        grad_b = weight_gradient(run, grad, run.ragged_rows(rows, a.mT, groups), groups, b)
-    return weight_gradient(run, grad, rows, groups, weight, fp8) if wanted.weight else None, grad_a, grad_b
+def _low_gradient(run: Backend, grad: Rows, projection: Projection, groups: Groups) -> LowRank | None:
+    """The adapter's share of the input's gradient: `scale * grad @ b`, and a."""
+    if projection.a is None:
+        return None
+    return LowRank(run.narrow_rows(grad, projection.b, groups, projection.scale), projection.a)
 
 
 def down_backward(
@@ -143,6 +173,7 @@ def down_backward(
     grad: Batch,
     pre: Batch,
     weights: Batch,
+    low: Batch | None,
     down: Projection,
     slots: Sorted,
     epilogue: Epilogue,
@@ -151,15 +182,20 @@ def down_backward(
     quantizes: bool,
 ) -> tuple[Tensor, Maybe, Maybe, Tensor, Maybe, Maybe, Maybe, Maybe]:
     """The gradient of `pre`; if it `quantizes`, the same as FP8 bytes and scales; and those of `weights` and `down`."""
-    precision = dialect(run, fp8)
-    rows = _sorted_rows(run, grad, slots, down, precision, dim=2)
-    low = None if down.b is None else run.ragged_rows(rows, down.b, slots.groups)
-    weighted = _input_gradient(run, rows, low, down, slots, precision)  # which the next launch makes of it
+    precision, groups, grad_a, grad_b = dialect(run, fp8), slots.groups, None, None
+    term = _low_gradient(run, slots.rows_of(grad), down, groups)
+    if wanted.b and down.b is not None:
+        low = run.weigh(low, weights, slots.order, slots.offsets)
+        grad_b = run.factor_gradient(low, slots.rows_of(grad), groups, down.b.mT).mT
+    rows = _sorted_rows(run, grad, slots, down.stack, precision)
+    weighted = product(run, rows, down.stack, groups, precision, term=term)  # which the next launch makes of it
     through_bias = None if down.bias is None else run.bias_dots(grad, down.bias, slots)
     grad_pre, scaled, grad_weights = run.activation_backward(
         weighted, pre, weights, slots, through_bias, epilogue, precision if quantizes else None
     )
-    grad_down, grad_a, grad_b = _parameter_gradients(run, weighted, rows, low, down, slots, wanted, precision)
+    if wanted.a and term is not None:
+        grad_a = run.factor_gradient(term.rows, weighted, groups, term.factor)
+    grad_down = weight_gradient(run, rows, weighted, groups, down.weight, precision) if wanted.weight else None
     grad_bias = run.group_sums(slots.rows_of(grad), slots.offsets, weights) if wanted.bias else None
     q, scales = (scaled.values.view(torch.uint8), scaled.scales) if scaled else (None, None)
     return grad_pre, q, scales, grad_weights, grad_down, grad_bias, grad_a, grad_b
@@ -171,20 +207,26 @@ def up_backward(
     q: Batch | None,
     scales: Batch | None,
     x: Batch | None,
+    low: Batch | None,
     gate_up: Projection,
     slots: Sorted,
     wanted: Wanted,
     fp8: bool,
 ) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:
-    """The gradients of x and `gate_up`. x is needed only for those of the weight and the adapter."""
-    precision, grad_x, grad_gate_up, grad_a, grad_b = dialect(run, fp8), None, None, None, None
-    low = None if gate_up.b is None else run.ragged_rows(grad, gate_up.b, slots.groups)
+    """The gradients of x and `gate_up`. x is needed only for those of the weight and of a."""
+    precision, groups = dialect(run, fp8), slots.groups
+    grad_x = grad_gate_up = grad_a = grad_b = None
+    term = _low_gradient(run, grad, gate_up, groups) if wanted.input or wanted.a else None
+    if wanted.b and gate_up.b is not None:
+        grad_b = run.factor_gradient(low, grad, groups, gate_up.b.mT).mT
     if wanted.input:
         operand: Operand = grad
         if precision and q is not None and scales is not None:
             operand = Scaled(q.view(precision), scales, grad.dtype)
-        grad_x = run.combine(_input_gradient(run, operand, low, gate_up, slots, precision), slots.inverse)
-    if x is not None:
-        rows = _sorted_rows(run, x, slots, gate_up, precision)
-        grad_gate_up, grad_a, grad_b = _parameter_gradients(run, rows, grad, low, gate_up, slots, wanted, precision)
+        grad_x = run.combine(product(run, operand, gate_up.stack, groups, precision, term=term), slots.inverse)
+    if wanted.a and x is not None and term is not None:
+        grad_a = run.factor_gradient(term.rows, slots.rows_of(x), groups, term.factor)
+    if wanted.weight and x is not None:
+        rows = _sorted_rows(run, x, slots, gate_up.stack.mT, precision)
+        grad_gate_up = weight_gradient(run, grad, rows, groups, gate_up.weight, precision)
     return grad_x, grad_gate_up, run.group_sums(grad, slots.offsets) if wanted.bias else None, grad_a, grad_b

@@ -9,11 +9,13 @@ from anymoe.ops.plain.gemm import (
     gathers,
     group_sums,
     packed_linear,
+    packed_rows,
     ragged_reduction,
     ragged_reduction_fp8,
     ragged_rows,
     zero_tail,
 )
+from anymoe.ops.plain.low_rank import factor_gradient, narrow_rows, weigh
 from anymoe.ops.plain.norm import norm_backward, norm_forward
 from anymoe.ops.plain.quantize import fp8_dtypes, quantize_groups, quantize_rows
 from anymoe.ops.plain.routing import combine, groups_from_ends, route, route_backward, sort, spread

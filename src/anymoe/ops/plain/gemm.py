@@ -1,20 +1,20 @@
 """The products. They are written with `out=`, which also keeps autocast from changing their dtype."""
 
 import itertools
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Codes, Stack, decode
-from anymoe.operands import Groups, Rows, Scaled, Sorted
+from anymoe.operands import Groups, LowRank, Rows, Scaled, Sorted
 from anymoe.ops.plain.activation import activate
 from anymoe.ops.plain.quantize import quantize_groups
 from anymoe.ops.plain.routing import copied
 
 
-def gathers(tokens: Tensor, rows: int, cols: int) -> bool:
+def gathers(tokens: Tensor, rows: int, b: Stack) -> bool:
     return False
 
 
@@ -60,11 +60,19 @@ def ragged_rows(
     bias: Tensor | None = None,
     epilogue: Epilogue = IDENTITY,
     c: Tensor | None = None,
-    adds: bool = False,
+    term: LowRank | None = None,
 ) -> Tensor:
     product = _product(a, b, groups.offsets, bias)
-    c = product if c is None else c.add_(product) if adds else c.copy_(product)
+    if term is not None:
+        low, factor = term
+        product += _product(low[:, : factor.shape[1]], factor.to(low.dtype), groups.offsets, None)
+    c = product if c is None else c.copy_(product)
     return c if epilogue == IDENTITY else activate(c.float(), epilogue).to(c.dtype)
+
+
+def packed_rows(*arguments: Any) -> Tensor:
+    """The last names the result's reader, which here takes it as it is."""
+    return ragged_rows(*arguments[:-1])
 
 
 def packed_linear(x: Tensor, weight: Codes) -> Tensor:

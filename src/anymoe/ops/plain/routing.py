@@ -84,9 +84,9 @@ def copied(rows: Rows) -> Tensor:
     return spread(rows.tokens, rows.inverse, rows.shape[0]) if isinstance(rows, Gathered) else rows
 
 
-def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None = None) -> Tensor:
+def combine(rows: Tensor, inverse: Tensor, weights: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     y = rows.new_zeros(len(inverse), rows.shape[1], dtype=torch.float32)
     for choice, row in enumerate(inverse.T):
         term = rows[row].float() if weights is None else rows[row].float() * weights[:, choice, None].float()
         y += term.where(row[:, None] >= 0, 0)
-    return y.to(rows.dtype)
+    return y.to(rows.dtype) if out is None else out.copy_(y)

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.kernels.addressing import at, strided
+from anymoe.kernels.addressing import at, cdiv, strided
 from anymoe.kernels.device import current_target
 from anymoe.kernels.gemm.hopper.loading import load
 from anymoe.kernels.gemm.hopper.ring import (
@@ -26,7 +26,7 @@ from anymoe.kernels.gemm.hopper.ring import (
 )
 from anymoe.kernels.gemm.hopper.storing import store_quarter, to_words
 from anymoe.kernels.launch import launch
-from anymoe.operands import Gathered, Operand, Rows
+from anymoe.operands import Gathered, LowRank, Operand, Rows
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _SHARED = {rank: gl.NVMMASharedLayout(128, 16, rank=rank) for rank in (2, 3, 4)}
@@ -101,7 +101,7 @@ def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.
 
 @gluon.jit(do_not_specialize=["offsets", "groups"])
 def hopper_gemm_kernel(
-    a, b, order, bias, left, right, activated, offsets, groups, M, N, K, FORM: gl.constexpr, ACT: gl.constexpr
+    a, b, term, order, bias, left, right, activated, offsets, groups, M, N, K, FORM: gl.constexpr, ACT: gl.constexpr
 ):
     """`ragged_rows_kernel` or `ragged_reduction_kernel` for 16-bit operands, with one program a processor."""
     DTYPE: gl.constexpr = activated.dtype if left is None else left.dtype
@@ -121,7 +121,7 @@ def hopper_gemm_kernel(
         [
             (_multiply, (results, bias, sizes, ring, upper, 0, FORM, ACT)),
             (_multiply, (results, bias, sizes, ring, lower, 1, FORM, ACT)),
-            (load, (a, b, order, sizes, ring, FORM)),
+            (load, (a, b, term, order, sizes, ring, FORM)),
         ],
         [4, 4],
         [232, 40] if FORM.gathers == "" else [224, 56],  # registers; the first warpgroup gets the rest of 3 x 168
@@ -155,6 +155,7 @@ def _launch(form: Form, epilogue: Epilogue, *arguments: Any) -> None:
 def rows_on_hopper(
     a: Operand,
     view: torch.Tensor,
+    term: LowRank | None,
     k_contiguous: bool,
     offsets: torch.Tensor,
     bias: torch.Tensor | None,
@@ -162,16 +163,21 @@ def rows_on_hopper(
     epilogue: Epilogue,
     N: int,
 ) -> None:
-    """`view` is the weights with their contiguous dimension last: [G,K,N], [G,N,K] or, if paired, [G,2,N/2,K]."""
+    """`view` is the weights with their contiguous dimension last: [G,K,N], [G,N,K] or, if paired, [G,2,N/2,K].
+
+    The term's factor comes likewise.
+    """
     block = [1, 2, 128, 64] if epilogue.paired else [1, 256, 64] if k_contiguous else [1, 64, 256]
     form, order = _form(a, view, False, k_contiguous)
     bias = None if bias is None else bias.contiguous()  # no registers are left for an address a column
-    operands = _rows(a), _whole(view, block), order, strided(bias)
+    further = term and (_rows(term.rows), _whole(term.factor, block))
+    form = form._replace(further=cdiv(term.rows.shape[1], 64) if term else 0)
+    operands = _rows(a), _whole(view, block), further, order, strided(bias)
     _launch(form, epilogue, *operands, *map(_rows, results), offsets, view.shape[0], None, N, a.shape[1])
 
 
 def reduction_on_hopper(a: Rows, b: Rows, c: torch.Tensor, offsets: torch.Tensor) -> None:
     """At most one operand is gathered."""
     form, order = _form(a, b, True, False)
-    operands = _rows(a), _rows(b, 256), order, None
+    operands = _rows(a), _rows(b, 256), None, order, None
     _launch(form, IDENTITY, *operands, _whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)

@@ -7,42 +7,42 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from anymoe.kernels.addressing import at
 from anymoe.kernels.gemm.hopper.ring import FAR, advance, barrier, first_of_next_group, place, read_group
 
-_WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread, 128 a row
-_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # both renamed in Triton 3.8
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread, 128 a row
+load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # both renamed in Triton 3.8
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
 def _slots(order, start, count, row):
     """The slots of 64 rows of a group, and -1 past its end."""
-    lane = gl.arange(0, 64, gl.SliceLayout(1, _WIDE))
+    lane = gl.arange(0, 64, gl.SliceLayout(1, WIDE))
     return gl.load(order + start.to(gl.int64) + row + lane, lane < count - row, other=-1)
 
 
 @gluon.jit
 def _gather(x, slots, col, width, block, FORM: gl.constexpr):
-    cols = gl.arange(0, block.shape[1], gl.SliceLayout(0, _WIDE))
+    cols = gl.arange(0, block.shape[1], gl.SliceLayout(0, WIDE))
     pointers = x[0] + col + cols[None, :] + at(slots.to(gl.uint32) // FORM.top_k, x[1])[:, None]
-    _copy(block, pointers, (slots >= 0)[:, None] & (cols < width - col)[None, :], cache_modifier=".cg")
+    copy_async(block, pointers, (slots >= 0)[:, None] & (cols < width - col)[None, :], cache_modifier=".cg")
 
 
 @gluon.jit
 def _load_rows(matrix, start, count, row, col, full, block):
-    _load(matrix, [FAR, start + count, FAR - count + row, col], full, block.reshape(matrix.block_shape))
+    load_async(matrix, [FAR, start + count, FAR - count + row, col], full, block.reshape(matrix.block_shape))
 
 
 @gluon.jit
 def _load_weights(b, group, k, col_tile, full, block, FORM: gl.constexpr):
     if len(b.block_shape) == 4:  # paired: half of the tile from the gate's columns, half from the up's
-        _load(b, [group, 0, col_tile * 128, k], full, block.reshape(b.block_shape))
+        load_async(b, [group, 0, col_tile * 128, k], full, block.reshape(b.block_shape))
     elif FORM.k_contiguous:
-        _load(b, [group, col_tile * 256, k], full, block.reshape(b.block_shape))
+        load_async(b, [group, col_tile * 256, k], full, block.reshape(b.block_shape))
     else:
-        _load(b, [group, k, col_tile * 256], full, block.reshape(b.block_shape))
+        load_async(b, [group, k, col_tile * 256], full, block.reshape(b.block_shape))
 
 
 @gluon.jit
-def load(a, b, order, sizes, ring, FORM: gl.constexpr):
+def load(a, b, term, order, sizes, ring, FORM: gl.constexpr):
     """Whatever lies outside a group or a matrix arrives as zeros."""
     _, groups, M, N, K = sizes
     a_blocks, b_blocks, fulls, empties = ring
@@ -56,7 +56,7 @@ def load(a, b, order, sizes, ring, FORM: gl.constexpr):
             elif FORM.gathers != "":
                 halves = _slots(order, start, count, row), _slots(order, start, count, row + 64)
 
-            for k in range(0, steps * 64, 64):
+            for k in range(0, (steps - FORM.further) * 64, 64):
                 if FORM.gathers != "" and FORM.reduces:
                     slots, upcoming = upcoming, _slots(order, start, count, k + 64)
                 mbarrier.wait(empties.index(stage), phase)
@@ -83,4 +83,17 @@ def load(a, b, order, sizes, ring, FORM: gl.constexpr):
                 if FORM.gathers != "":
                     async_copy.mbarrier_arrive(full, increment_count=False)
                 stage, phase = advance(stage, phase)
+
+            for r in range(0, FORM.further * 64, 64):
+                if term is not None:
+                    mbarrier.wait(empties.index(stage), phase)
+                    barrier()
+                    full = fulls.index(stage)
+                    mbarrier.expect(full, 2 * 64 * (128 + 256))
+                    _load_weights(term[1], group, r, col_tile, full, b_blocks.index(stage), FORM)
+                    for half in gl.static_range(2):
+                        _load_rows(term[0], start, count, row + 64 * half, r, full, a_blocks.index(2 * stage + half))
+                    if FORM.gathers != "":
+                        async_copy.mbarrier_arrive(full, increment_count=False)
+                    stage, phase = advance(stage, phase)
         first = first_of_next_group(first, tiles, FORM)

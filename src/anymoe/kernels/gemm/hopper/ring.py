@@ -26,6 +26,7 @@ class Form(NamedTuple):
     gathers: str  # "a" or "b" if that operand still holds tokens
     top_k: int
     programs: int
+    further: int = 0  # steps that follow the product's own, for a low-rank term
 
 
 @gluon.jit
@@ -41,7 +42,8 @@ def read_group(sizes, group, FORM: gl.constexpr):
     start = gl.load(offsets + group)
     count = gl.load(offsets + group + 1) - start
     rows, depth = (M, count) if FORM.reduces else (count, K)
-    return start, count, rows, gl.cdiv(rows, 128) * gl.cdiv(N, 256), gl.maximum(gl.cdiv(depth, 64), LEAST_STEPS)
+    steps = gl.maximum(gl.cdiv(depth, 64) + FORM.further, LEAST_STEPS)
+    return start, count, rows, gl.cdiv(rows, 128) * gl.cdiv(N, 256), steps
 
 
 @gluon.jit

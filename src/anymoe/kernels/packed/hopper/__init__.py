@@ -1,0 +1,1 @@
+"""The packed GEMM once more, for Hopper alone, in Gluon."""
