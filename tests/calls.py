@@ -44,6 +44,24 @@ def experts_call(device, dtype=torch.bfloat16, *, tokens=16, trains=True, ids=No
     return moved(call if ids is None else replace(call, ids=ids), device)
 
 
+def random_int4(like, group, scale_dtype):
+    """With zero points, and scales of either sign."""
+    E, N, K = like.shape
+    codes, zeros = torch.randint(256, (E, N, K // 2)).byte(), torch.randint(6, 11, (E, N, K // group)).byte()
+    return Packed("int4", codes, (torch.randn(zeros.shape) / 5 / K**0.5).to(scale_dtype), zeros=zeros).to(like.device)
+
+
+def with_adapters(call, rank, dtype=None):
+    """Frozen weights, and adapters that train if x does."""
+    x, adapters = call.args[0], {}
+    for name, stack in zip(("gate_up", "down"), call.args[3:], strict=True):
+        E, outputs, inputs = stack.requires_grad_(False).shape
+        pair = torch.randn(E, rank, inputs) / inputs**0.5, torch.randn(E, outputs, rank)
+        pair = (factor.to(x.device, dtype or x.dtype).requires_grad_(x.requires_grad) for factor in pair)
+        adapters[f"{name}_adapter"] = *pair, 1 / max(1, rank) ** 0.5
+    return replace(call, **adapters)
+
+
 def grouped_mm_call(device, sizes, dtype=torch.bfloat16, *, rows=None, depth=64, cols=64):
     a = torch.randn(sum(sizes) if rows is None else rows, depth, dtype=dtype, requires_grad=True)
     b = torch.randn(len(sizes), depth, cols, dtype=dtype, requires_grad=True)

@@ -75,15 +75,14 @@ class Gathered(NamedTuple):
 
 
 class Shuffled(NamedTuple):
-    """Rows whose columns are padded with zeros, and put in the order in which a packed product decodes its weights."""
+    """Rows whose columns are in the order in which Hopper's packed product decodes its weights."""
 
     values: torch.Tensor
     planes: int  # of that product's format
-    width: int  # before padding
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.values.shape[0], self.width
+    def shape(self) -> torch.Size:
+        return self.values.shape
 
 
 class LowRank(NamedTuple):

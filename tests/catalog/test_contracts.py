@@ -25,7 +25,7 @@ def slow(*by_default):
 
 @pytest.fixture(params=OPERATORS)
 def build(request, device):
-    if INTERPRETED and request.param == "experts_full_tiles" and request.function is not test_value_and_gradients:
+    if INTERPRETED and request.param.endswith("full_tiles") and request.function is not test_value_and_gradients:
         pytest.skip("it is for Hopper's kernel, which no interpreter runs")
 
     def make(model="qwen3-30b", tokens=24, dtype=torch.bfloat16, **sizes):

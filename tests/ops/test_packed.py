@@ -11,11 +11,11 @@ import anymoe
 from anymoe.formats import Packed, pack
 from anymoe.nn.linear import PackedLinear
 from anymoe.targets import TARGETS
-from calls import experts_call, replace
+from calls import experts_call, random_int4, replace
 from reference import assert_matches_reference, assert_rows_close, decoded
 
 
-@pytest.fixture(params=["nvfp4", "mxfp4", "fp8_block"])
+@pytest.fixture(params=["nvfp4", "mxfp4", "int4", "fp8_block", "mxfp8"])
 def format(request):
     return request.param
 
@@ -27,11 +27,19 @@ def packed_call(device, formats, **options):
     return replace(call, gate_up=gate_up, down=down)
 
 
-@pytest.mark.parametrize("tokens", [1, 20, 40, 70, 260], ids=["by row", "by expert", "32 rows", "64 rows", "unpacked"])
+@pytest.mark.parametrize("tokens", [1, 20, 30, 60, 260], ids=["by row", "by expert", "32 rows", "64 rows", "a table"])
 def test_each_inference_path(device, format, tokens):
     """The widths end inside a step of the sum, and inside an FP8 scale block."""
     sizes = {"hidden": 288, "intermediate": 96, "biased": True} if device.type == "cuda" or tokens < 40 else {}
     assert_matches_reference(packed_call(device, format, tokens=tokens, trains=False, **sizes))
+
+
+@pytest.mark.parametrize(("group", "scale_dtype"), [(64, torch.float16), (128, torch.float32)])
+@pytest.mark.parametrize("trains", [False, True])
+def test_int4_with_wider_groups_and_zero_points(device, group, scale_dtype, trains):
+    call = experts_call(device, tokens=6, hidden=256, intermediate=128, experts=2, trains=trains)
+    gate_up, down = (random_int4(stack, group, scale_dtype) for stack in call.args[3:])
+    assert_matches_reference(replace(call, gate_up=gate_up, down=down))
 
 
 def test_more_slots_than_one_launch_sorts(device):
@@ -65,8 +73,8 @@ def test_other_targets_tiles_and_decoders(device, format, target):
     from anymoe.kernels.device import assume_target
 
     with assume_target(dataclasses.replace(TARGETS[target], descriptors=False)):
-        for tokens in (3, 20, 40, 70):
-            assert_matches_reference(packed_call(device, format, tokens=tokens, hidden=544, trains=False))
+        for tokens, trains in ((3, False), (30, False), (70, False), (300, True)):
+            assert_matches_reference(packed_call(device, format, tokens=tokens, hidden=544, trains=trains))
 
 
 def test_gate_and_up_keep_their_own_global_scales(device):

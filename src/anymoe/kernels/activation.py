@@ -76,11 +76,11 @@ def up_term(x, ACT: tl.constexpr):
 
 
 @triton.jit
-def activate(block, ACT: tl.constexpr):
+def activate(block, ACT: tl.constexpr, SIGMOID: tl.constexpr = tl.sigmoid):
     """The activation of a tile from `tile_columns`; half as wide when gated."""
     if ACT.gated:
         gate, up = gate_and_up(block, ACT)
-        value = gate_term(gate, ACT)[0] * up_term(up, ACT)[0]
+        value = gate_term(gate, ACT, SIGMOID)[0] * up_term(up, ACT)[0]
     else:
-        value = gate_term(block, ACT)[0]
+        value = gate_term(block, ACT, SIGMOID)[0]
     return value

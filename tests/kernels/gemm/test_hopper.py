@@ -8,7 +8,7 @@ import torch
 
 import anymoe
 from anymoe.activation import NAMED
-from calls import experts_call, grouped_mm_call, laid_out, replace, with_layouts
+from calls import experts_call, grouped_mm_call, laid_out, replace, with_adapters, with_layouts
 from reference import assert_matches_reference, assert_same_bits, poisoned, results
 
 pytest.importorskip("triton")
@@ -76,6 +76,14 @@ def test_weight_layouts(device, forms, interleaved, transposed, biased):
         experts_call(device, interleaved=interleaved, transposed=transposed, biased=biased, **NARROW)
     )
     assert len(forms) == (5 if interleaved or transposed else 6)
+
+
+@pytest.mark.parametrize(("rank", "intermediate"), [(4, 144), (72, 1552)], ids=["gathered", "copied"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_adapters_are_further_steps(device, forms, rank, intermediate, transposed):
+    sizes = NARROW | {"intermediate": intermediate, "ids": torch.randint(-1, 4, (300, 3))}
+    assert_matches_reference(with_adapters(experts_call(device, transposed=transposed, biased=True, **sizes), rank))
+    assert [form.further for form in forms] == [-(-rank // 64)] * (4 - transposed)
 
 
 def test_a_gradient_whose_rows_are_one_row(device, forms):

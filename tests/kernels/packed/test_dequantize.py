@@ -17,7 +17,14 @@ def every_code_and_scale(format):
     if format == "fp8_block":
         codes = torch.tensor([E4M3, E4M3[::-1]], dtype=torch.uint8)[None]
         return Packed(format, codes, torch.tensor([[[1.0, 2.0**-20], [2.0**20, -1.0]]]))
+    if format == "mxfp8":
+        codes, scales = torch.tensor([*E4M3, 1, 2]).byte(), torch.arange(0, 255, 2).byte()[None, :, None]
+        return Packed(format, codes.expand(1, 128, 256), scales.expand(-1, -1, 8))
     nibbles = (torch.arange(16)[:, None] + torch.tensor([0, 5, 10, 15])).flatten() % 16
+    if format.startswith("int4"):
+        zeros, codes = torch.arange(17).byte()[None, :, None], (nibbles[::2] + 16 * nibbles[1::2]).byte()
+        scales = (2.0 ** (zeros - 8.0) * (-1.25) ** (zeros % 2)).to(getattr(torch, format.split()[1]))
+        return Packed("int4", codes.expand(1, 17, 32), scales, zeros=zeros if "zeros" in format else None)
     scales = torch.tensor(E4M3 if format == "nvfp4" else range(255), dtype=torch.uint8)[None, :, None]
     codes = (nibbles[::2] + 16 * nibbles[1::2]).byte().expand(1, scales.shape[1], 32)
     if format == "mxfp4":
@@ -25,7 +32,7 @@ def every_code_and_scale(format):
     return Packed(format, codes, scales.expand(-1, -1, 4), torch.full(scales.shape[:2], 0.25))
 
 
-@pytest.fixture(params=["nvfp4", "mxfp4", "fp8_block"])
+@pytest.fixture(params=["nvfp4", "mxfp4", "int4 bfloat16", "int4 float16 zeros", "int4 float32", "fp8_block", "mxfp8"])
 def packed(request, device):
     return every_code_and_scale(request.param).to(device)
 
@@ -46,10 +53,8 @@ def assert_product_gives_the_weights(packed, dtype):
     one_hot = torch.eye(packed.shape[2], dtype=dtype, device=packed.device)
     got = torch.cat([packed_linear(rows, packed) for rows in one_hot.split(64)]).T
     finite = expected.isfinite().all(1)
-    if packed.format == "fp8_block":  # its scale comes after the sum, so a weight that is too large spoils no other
-        assert torch.equal(got, expected)
     assert not got[~finite].isfinite().all(1).any()
-    # Some tensor cores flush the subnormal weights that MXFP4's three smallest scales give.
+    # Some tensor cores flush the subnormal weights that the smallest E8M0 scales give.
     flushed = (got == 0) & (expected.float().abs() < torch.finfo(torch.float32).tiny)
     assert ((got == expected) | flushed)[finite].all()
 

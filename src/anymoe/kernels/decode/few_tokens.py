@@ -14,7 +14,7 @@ from anymoe.kernels.low_rank.narrow import narrow_slots
 from anymoe.kernels.low_rank.term import add_term, term_of
 from anymoe.kernels.routing.combine import combine_unsorted
 from anymoe.kernels.tiles import Tile
-from anymoe.operands import LowRank, Shuffled
+from anymoe.operands import LowRank
 
 MOST_SLOTS = 512
 
@@ -63,7 +63,7 @@ def few_tokens_kernel(
 
 
 def slots_term(
-    a: torch.Tensor | Shuffled, ids: torch.Tensor, projection: Projection, inverse: torch.Tensor | None = None
+    a: torch.Tensor, ids: torch.Tensor, projection: Projection, inverse: torch.Tensor | None = None
 ) -> LowRank | None:
     """The share of the projection's adapter, if it has one."""
     if projection.a is None or projection.b is None or projection.a.numel() == 0:

@@ -77,14 +77,19 @@ def narrow_tile(dtype: torch.dtype, rank: int) -> Tile:
     return Tile(SHORT, min(64, next_power_of_2(rank)), 32 if dtype == torch.float32 else 128, 4, min(stages, 3))
 
 
-def packed_on_hopper_rows(values: torch.Tensor, rows: int, b: Codes, epilogue: Epilogue) -> int | None:
-    """The height of the tiles of Hopper's own packed kernel, if that takes the product of those rows with b [G,K,N]."""
+def packed_on_hopper(dtype: torch.dtype, rows: int, b: Codes, epilogue: Epilogue) -> bool:
+    """Whether its own packed kernel takes the product of so many rows with b [G,K,N]."""
     G, K, N = b.shape
-    whole = K > 0 and K % 64 == 0 and N % (128 if epilogue.gated else 64) == 0 and G * max(K, N) < 2**30
-    reaches = all(tensor.data_ptr() % 16 == 0 for tensor in (values, b.codes))
-    if not (_hopper_takes(values.dtype) and whole and reaches and rows > 4 * G):
-        return None
-    return SHORT if rows <= 48 * G else 2 * SHORT
+    whole = K % 64 == 0 and N % (128 if epilogue.gated else 64) == 0 and K * N > 0 and G * max(K, N) < 2**30
+    return _hopper_takes(dtype) and whole and b.codes.data_ptr() % 16 == 0 and rows > LEAST * G
+
+
+LEAST = 4
+
+
+def hopper_packed_height(rows: int, groups: int) -> int:
+    """A group should mostly fit one tile, since each further one decodes its weights again."""
+    return SHORT if rows <= 48 * groups else 2 * SHORT
 
 
 def packed_tile(dtype: torch.dtype, rows: int, b: Codes, in_pairs: bool) -> Tile:

@@ -9,7 +9,7 @@ from anymoe.kernels.device import current_target, dot_precision
 from anymoe.kernels.gemm.choose import narrow_tile
 from anymoe.kernels.launch import launch
 from anymoe.kernels.low_rank.factors import arranged
-from anymoe.kernels.packed.order import place_of, shuffle
+from anymoe.kernels.packed.order import shuffle
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.operands import Groups, Rows, Shuffled, padded_rank, source, tile_height
 
@@ -58,9 +58,9 @@ def narrow_rows(a: Rows | Shuffled, factor: torch.Tensor, groups: Groups, scale:
 @triton.jit(do_not_specialize=["experts"])
 def narrow_slots_kernel(
     a, ids, inverse, factor, c, scale, experts, K: tl.constexpr, RANK: tl.constexpr,
-    SLOTS_PER_ROW: tl.constexpr, PLANES: tl.constexpr, DEPTH: tl.constexpr,
+    SLOTS_PER_ROW: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """One number a program, as in the kernels for one token. With `inverse`, a and c are sorted, and a shuffled."""
+    """One number a program, as in the kernels for one token. With `inverse`, a and c are sorted."""
     slot, rank = tl.program_id(0), tl.program_id(1)
     expert = tl.load(ids + slot).to(tl.int64)
     row = slot if inverse is None else tl.load(inverse + slot)
@@ -68,22 +68,22 @@ def narrow_slots_kernel(
     total = tl.zeros((DEPTH,), tl.float32)
     for first in tl.static_range(0, K, DEPTH):
         k = first + tl.arange(0, DEPTH)
-        inside, place = valid & (rank < RANK) & (k < K), k if inverse is None else place_of(k, PLANES)
-        values = tl.load(a[0] + at(row // SLOTS_PER_ROW, a[1]) + at(place, a[2]), inside, other=0.0)
+        inside = valid & (rank < RANK) & (k < K)
+        values = tl.load(a[0] + at(row // SLOTS_PER_ROW, a[1]) + at(k, a[2]), inside, other=0.0)
         weights = tl.load(factor[0] + at(expert, factor[1]) + at(k, factor[2]) + at(rank, factor[3]), inside, other=0.0)
         total += values.to(tl.float32) * weights.to(values.dtype).to(tl.float32)
     tl.store(c + at(row, tl.num_programs(1)) + rank, tl.sum(total) * scale, valid)
 
 
 def narrow_slots(
-    a: torch.Tensor | Shuffled, ids: torch.Tensor, factor: torch.Tensor, scale: float, inverse: torch.Tensor | None
+    a: torch.Tensor, ids: torch.Tensor, factor: torch.Tensor, scale: float, inverse: torch.Tensor | None
 ) -> torch.Tensor:
     """`narrow_rows` for few slots: it reads only their experts' factors, as they lie. a has a row a slot or a token."""
-    values, slots, (E, K, rank) = source(a)[0], ids.numel(), factor.shape
-    c = values.new_empty(slots, padded_rank(rank))
+    slots, (E, K, rank) = ids.numel(), factor.shape
+    c = a.new_empty(slots, padded_rank(rank))
     launch(
         narrow_slots_kernel, (slots, padded_rank(rank)),
-        strided(values), ids, inverse, strided(factor), c, scale, E, K, rank,
-        slots // a.shape[0], a.planes if isinstance(a, Shuffled) else 0, min(2048, next_power_of_2(K)),
+        strided(a), ids, inverse, strided(factor), c, scale, E, K, rank,
+        slots // a.shape[0], min(2048, next_power_of_2(K)),
     )  # fmt: skip
     return c

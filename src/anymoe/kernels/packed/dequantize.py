@@ -125,6 +125,7 @@ def factors(scales, extra, HOW: tl.constexpr, DTYPE: tl.constexpr):
 @triton.jit
 def dequantize(words, scales, HOW: tl.constexpr, DTYPE: tl.constexpr):
     """The weights [lines, weights] of int16 words [lines, blocks, words], from the `factors` of their scales."""
+    PLANES: tl.constexpr = HOW.planes
     operands = (words,)
     for nth in tl.static_range(len(scales)):
         operands += (scales[nth][:, :, None],)
@@ -134,7 +135,7 @@ def dequantize(words, scales, HOW: tl.constexpr, DTYPE: tl.constexpr):
         planes = tl.inline_asm_elementwise(PTX, KINDS, operands, _copies(DTYPE, HOW.planes), True, 2)
     else:
         planes = ()
-        for plane in tl.static_range(HOW.planes):
+        for plane in tl.static_range(PLANES):
             if HOW.format == "int4":
                 code = (words >> 4 * plane & 15).to(tl.float32) - (operands[2] if HOW.zeros else 8.0)
             else:

@@ -3,6 +3,8 @@
 The weights are the dot's left operand, since only that one may stay in registers and only the right one can be narrow.
 """
 
+import os
+
 import torch
 import triton
 import triton.language as tl
@@ -12,15 +14,26 @@ from anymoe.formats.codes import FORMATS, Codes, Stack
 from anymoe.kernels.activation import activate, add_bias, tile_columns
 from anymoe.kernels.addressing import at, cdiv, dot, span, strided
 from anymoe.kernels.device import current_target, dot_precision
-from anymoe.kernels.gemm.choose import packed_on_hopper_rows, packed_tile
+from anymoe.kernels.gemm.choose import hopper_packed_height, packed_on_hopper, packed_tile
 from anymoe.kernels.launch import launch
 from anymoe.kernels.low_rank.factors import arranged
 from anymoe.kernels.low_rank.term import add_term, term_of
 from anymoe.kernels.packed.dequantize import decoder_of, dequantize, factors
-from anymoe.kernels.packed.order import SPAN, dealt, padded, place_of, shuffle, shuffled, undealt
+from anymoe.kernels.packed.order import dealt, shuffle, undealt
 from anymoe.kernels.packed.unpack import unpack
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.operands import SHORT, Gathered, Groups, LowRank, Rows, Shuffled, source
+
+KNOB = tl.constexpr(int(os.environ.get("KNOB", 0)))
+
+
+@triton.jit
+def _knob(x, P: tl.constexpr, RUN: tl.constexpr):
+    if RUN == 8:
+        y = x.reshape(x.shape[0], x.shape[1] // (2 * P), 2, P).permute(0, 1, 3, 2).reshape(x.shape)
+    else:
+        y = x.reshape(x.shape[0], x.shape[1] // 32, 4, 2, 2, 2).permute(0, 1, 4, 2, 5, 3).reshape(x.shape)
+    return y
 
 
 @triton.jit
@@ -55,20 +68,21 @@ def _product(
 ):  # fmt: skip
     """[COLS, ROWS], in the order of `tile_columns`."""
     DTYPE: tl.constexpr = a.dtype.element_ty
-    WIDTH: tl.constexpr = K if ACROSS else (K + SPAN - 1) // SPAN * SPAN
     cols, inside = tile_columns(col_tile, N, COLS, ACT)
     line = at(expert, N) + tl.where(inside, cols, 0)
     total = tl.zeros((COLS, row.shape[0]), tl.float32)
     for step in range((K + DEPTH - 1) // DEPTH):
         k = step * DEPTH + tl.arange(0, DEPTH)
-        exists = (k < WIDTH) | (WIDTH % DEPTH == 0)
+        exists = (k < K) | (K % DEPTH == 0)
         if ACROSS:
             left = _decode(weights, at(expert, K) + k, exists, col_tile, COLS, N, True, HOW, DTYPE)
             left = dealt(left.T, HOW.planes)
         else:
             left = _decode(weights, line, tl.full((COLS,), True, tl.int1), step, DEPTH, K, False, HOW, DTYPE)
-            left = shuffled(left, HOW.planes)
-        right = tl.load(a + at(row, WIDTH)[None, :] + k[:, None], live[None, :] & exists[:, None], other=0.0)
+        right = tl.load(a + at(row, K)[None, :] + k[:, None], live[None, :] & exists[:, None], other=0.0)
+        if KNOB and not ACROSS:
+            RUN: tl.constexpr = 8 if HOW.zeros or weights[1].dtype.element_ty == tl.uint8 or HOW.planes == 2 else 4
+            left, right = _knob(left, HOW.planes, RUN), _knob(right.T, HOW.planes, RUN).T
         total = dot(left, right, total, PRECISION)
     if ACROSS:
         total = undealt(total, HOW.planes)
@@ -81,18 +95,15 @@ def _product(
 def packed_rows_kernel(
     a, order, weights, term, bias, pre, c, table, tiles, offsets, experts, M, K: tl.constexpr, N: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, TOP_K: tl.constexpr, RANK: tl.constexpr,
-    ACROSS: tl.constexpr, SHUFFLES: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
+    ACROSS: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """`c[rows of g] = activation(a[rows of g] @ b[e] + term + bias[e])` for b [E,K,N], with `e = experts[g]`, or g.
 
     A program takes some columns of a tile from the `table`; or of a whole group from `offsets`; or of all M rows. The
-    sum runs along b's lines of codes, for which a is shuffled, or ACROSS them. With SHUFFLES, c is shuffled too.
+    sum runs along b's lines of codes, or ACROSS them.
     """
-    DTYPE: tl.constexpr = a.dtype.element_ty
     WIDTH: tl.constexpr = N // 2 if ACT.gated else N
-    STORED: tl.constexpr = (WIDTH + SPAN - 1) // SPAN * SPAN if SHUFFLES else WIDTH
-    MADE: tl.constexpr = COLS // 2 if ACT.gated else COLS
-    COL_TILES: tl.constexpr = (STORED + MADE - 1) // MADE
+    COL_TILES: tl.constexpr = (N + COLS - 1) // COLS
     nth, col_tile = tl.program_id(0) // COL_TILES, tl.program_id(0) % COL_TILES
     if table is not None:
         entry, exists = table + at(nth, 3), nth < tl.load(tiles)
@@ -112,58 +123,36 @@ def packed_rows_kernel(
         total = add_bias(total.T, bias, expert, cols, inside)
         if pre is not None:
             tl.store(pre + (row * N)[:, None] + cols[None, :], total, live[:, None] & inside[None, :])
-        out, col = activate(total, ACT).to(DTYPE), span(col_tile, MADE)
-        place = col
-        if SHUFFLES:
-            out = tl.where((col < WIDTH)[None, :], out, 0.0).to(DTYPE)
-            if MADE < SPAN:
-                place = place_of(col, SHUFFLES)
-            else:
-                out = shuffled(out, SHUFFLES)
-        tl.store(c + (row * STORED)[:, None] + place[None, :], out, live[:, None] & (col < STORED)[None, :])
+        out = activate(total, ACT)
+        col = span(col_tile, out.shape[1])
+        tl.store(c + (row * WIDTH)[:, None] + col[None, :], out, live[:, None] & (col < WIDTH)[None, :])
 
 
-def _readable(a: Rows | Shuffled, b: Codes) -> Rows:
-    """Contiguous, and shuffled if b needs that. Tokens that are still to be gathered are shuffled first."""
-    if isinstance(a, Shuffled):
-        return a.values
-    values = source(a)[0]
-    values = shuffle(values, FORMATS[b.format].planes).values if b.transposed else values.contiguous()
-    return a._replace(tokens=values) if isinstance(a, Gathered) else values
+def _new_result(
+    a: Rows | Shuffled, N: int, epilogue: Epilogue, pre: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """And where the product goes beside it, if anywhere."""
+    if epilogue == IDENTITY and pre is not None:
+        return pre, None
+    return source(a)[0].new_empty(a.shape[0], N // (1 + epilogue.gated)), pre
 
 
-def packed_rows(
-    a: Rows | Shuffled,
+def portable_packed_rows(
+    a: Rows,
     b: Codes,
     groups: Groups | None = None,
     bias: torch.Tensor | None = None,
     epilogue: Epilogue = IDENTITY,
     pre: torch.Tensor | None = None,
     term: LowRank | None = None,
-    reader: Stack | None = None,
     experts: torch.Tensor | None = None,
-) -> torch.Tensor | Shuffled:
-    """As `ragged_rows`. With `experts`, each group's own, the rows are few, and a term's factor is read as it lies."""
-    (G, K, N), M, target, a = b.shape, a.shape[0], current_target(), _readable(a, b)
-    (values, order, top_k), width = source(a), N // (1 + epilogue.gated)
-    shuffles = FORMATS[reader.format].planes if isinstance(reader, Codes) else 0
-    if epilogue == IDENTITY and pre is not None:
-        c, pre, shuffles = pre, None, 0
-    else:
-        c = values.new_empty(M, padded(width) if shuffles else width)
-    result = Shuffled(c, shuffles, width) if shuffles else c
-    if M == 0 or N == 0:
-        return result
-    if term is not None and experts is None:
-        term = LowRank(term.rows, arranged(term.factor, values.dtype, rank_last=True))
+) -> torch.Tensor:
+    """Without `groups`, all rows are one. With `experts`, each group has its own."""
+    (G, K, N), M, target, (values, order, top_k) = b.shape, a.shape[0], current_target(), source(a)
+    c, pre = _new_result(a, N, epilogue, pre)
+    if c.numel() == 0:
+        return c
     how = decoder_of(b, values.dtype, target, whole=not b.transposed)
-
-    if groups is not None and experts is None and (rows := packed_on_hopper_rows(values, M, b, epilogue)):
-        from anymoe.kernels.packed.hopper.gemm import packed_on_hopper
-
-        packed_on_hopper(a, b, how, schedule(groups, M, rows), term, bias, pre, c, epilogue, shuffles)
-        return result
-
     tile = packed_tile(values.dtype, M, b, bool(how.pairs))
     count, places = G if experts is None else experts.shape[0], (None, None, groups and groups.offsets, experts)
     if groups is not None and experts is None and 2 * M > SHORT * G:
@@ -171,16 +160,49 @@ def packed_rows(
         count, places = tiles.most, (tiles.table, tiles.total, None, None)
     weights, (low, rank) = (b.codes.view(torch.int16), b.scales, b.extra), term_of(term)
     launch(
-        packed_rows_kernel, (count * cdiv(c.shape[1] * (1 + epilogue.gated), tile.cols),),
-        values, order, weights, low, strided(bias), pre, c, *places, M, K, N, *tile.block, top_k, rank,
-        not b.transposed, shuffles, how, epilogue, dot_precision(target, values.dtype),
+        packed_rows_kernel, (count * cdiv(N, tile.cols),),
+        values.contiguous(), order, weights, low, strided(bias), pre, c, *places, M, K, N, *tile.block, top_k, rank,
+        not b.transposed, how, epilogue, dot_precision(target, values.dtype),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
-    return result
+    return c
+
+
+def packed_rows(
+    a: Rows | Shuffled,
+    b: Codes,
+    groups: Groups,
+    bias: torch.Tensor | None,
+    epilogue: Epilogue,
+    pre: torch.Tensor | None,
+    term: LowRank | None,
+    reader: Stack | None,
+) -> torch.Tensor | Shuffled:
+    """As `ragged_rows`. `reader` is the stack [G,N,K] that will multiply the result, which may want it `Shuffled`."""
+    values, M = source(a)[0], a.shape[0]
+    if term is not None:
+        term = LowRank(term.rows, arranged(term.factor, values.dtype, rank_last=True))
+    if not isinstance(a, Shuffled) and not packed_on_hopper(values.dtype, M, b, epilogue):
+        return portable_packed_rows(a, b, groups, bias, epilogue, pre, term)
+    from anymoe.kernels.packed.hopper.gemm import packed_rows_on_hopper
+
+    if not isinstance(a, Shuffled):  # tokens that are still to be gathered are shuffled first, being fewer
+        values = shuffle(values, FORMATS[b.format].planes).values if b.transposed else _aligned(values)
+        a = a._replace(tokens=values) if isinstance(a, Gathered) else values
+    (c, pre), planes = _new_result(a, b.shape[2], epilogue, pre), 0
+    if isinstance(reader, Codes) and epilogue != IDENTITY and packed_on_hopper(c.dtype, M, reader.mT, IDENTITY):
+        planes = FORMATS[reader.format].planes
+    tiles = schedule(groups, M, hopper_packed_height(M, len(b.codes)))
+    packed_rows_on_hopper(a, b, tiles, term, bias, pre, c, epilogue, planes)
+    return Shuffled(c, planes) if planes else c
+
+
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.new_empty(x.shape).copy_(x)
 
 
 def packed_linear(x: torch.Tensor, weight: Codes) -> torch.Tensor:
     """`x @ weight[0].T`. One matrix soon has rows enough to pay for being decoded into memory."""
     if not weight.transposed and 0 < x.shape[0] <= 2 * SHORT:
-        return packed_rows(x, weight.mT)  # type: ignore[return-value]
+        return portable_packed_rows(x, weight.mT)
     return torch.mm(x, unpack(weight, x.dtype).flatten(0, 1).mT, out=x.new_empty(x.shape[0], weight.shape[1]))

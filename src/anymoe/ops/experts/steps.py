@@ -78,7 +78,7 @@ def start(
 ) -> tuple[Any, ...]:
     """As much of `forward` as backward needs, with the result unwritten; and then the activation, for `finish`."""
     pre, first_low, low, slots, activated = _activate(run, x, ids, gate_up, down, epilogue, rows, fp8, trains)
-    values, planes = activated[:2] if isinstance(activated, Shuffled) else (activated, 0)
+    values, planes = activated if isinstance(activated, Shuffled) else (activated, 0)
     return x.new_empty(x.shape), pre, first_low, low, *slots, values, planes
 
 
@@ -94,7 +94,7 @@ def finish(
     fp8: bool,
 ) -> Tensor:
     """Writes the result."""
-    activated = Shuffled(values, planes, down.stack.shape[2]) if planes else values
+    activated = Shuffled(values, planes) if planes else values
     return run.combine(_project(run, activated, low, down, slots, dialect(run, fp8)), slots.inverse, weights, y)
 
 

@@ -101,7 +101,7 @@ def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.
 
 @gluon.jit(do_not_specialize=["offsets", "groups"])
 def hopper_gemm_kernel(
-    a, b, term, order, bias, left, right, activated, offsets, groups, M, N, K, FORM: gl.constexpr, ACT: gl.constexpr
+    a, b, low, factor, order, bias, left, right, activated, offsets, groups, M, N, K, FORM: gl.constexpr, ACT: gl.constexpr
 ):
     """`ragged_rows_kernel` or `ragged_reduction_kernel` for 16-bit operands, with one program a processor."""
     DTYPE: gl.constexpr = activated.dtype if left is None else left.dtype
@@ -121,7 +121,7 @@ def hopper_gemm_kernel(
         [
             (_multiply, (results, bias, sizes, ring, upper, 0, FORM, ACT)),
             (_multiply, (results, bias, sizes, ring, lower, 1, FORM, ACT)),
-            (load, (a, b, term, order, sizes, ring, FORM)),
+            (load, (a, b, low, factor, order, sizes, ring, FORM)),
         ],
         [4, 4],
         [232, 40] if FORM.gathers == "" else [224, 56],  # registers; the first warpgroup gets the rest of 3 x 168
@@ -170,14 +170,14 @@ def rows_on_hopper(
     block = [1, 2, 128, 64] if epilogue.paired else [1, 256, 64] if k_contiguous else [1, 64, 256]
     form, order = _form(a, view, False, k_contiguous)
     bias = None if bias is None else bias.contiguous()  # no registers are left for an address a column
-    further = term and (_rows(term.rows), _whole(term.factor, block))
+    further = (_rows(term.rows), _whole(term.factor, block)) if term else (None, None)
     form = form._replace(further=cdiv(term.rows.shape[1], 64) if term else 0)
-    operands = _rows(a), _whole(view, block), further, order, strided(bias)
+    operands = _rows(a), _whole(view, block), *further, order, strided(bias)
     _launch(form, epilogue, *operands, *map(_rows, results), offsets, view.shape[0], None, N, a.shape[1])
 
 
 def reduction_on_hopper(a: Rows, b: Rows, c: torch.Tensor, offsets: torch.Tensor) -> None:
     """At most one operand is gathered."""
     form, order = _form(a, b, True, False)
-    operands = _rows(a), _rows(b, 256), None, order, None
+    operands = _rows(a), _rows(b, 256), None, None, order, None
     _launch(form, IDENTITY, *operands, _whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)

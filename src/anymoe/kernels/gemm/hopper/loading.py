@@ -42,7 +42,7 @@ def _load_weights(b, group, k, col_tile, full, block, FORM: gl.constexpr):
 
 
 @gluon.jit
-def load(a, b, term, order, sizes, ring, FORM: gl.constexpr):
+def load(a, b, low, factor, order, sizes, ring, FORM: gl.constexpr):
     """Whatever lies outside a group or a matrix arrives as zeros."""
     _, groups, M, N, K = sizes
     a_blocks, b_blocks, fulls, empties = ring
@@ -85,14 +85,14 @@ def load(a, b, term, order, sizes, ring, FORM: gl.constexpr):
                 stage, phase = advance(stage, phase)
 
             for r in range(0, FORM.further * 64, 64):
-                if term is not None:
+                if low is not None:
                     mbarrier.wait(empties.index(stage), phase)
                     barrier()
                     full = fulls.index(stage)
                     mbarrier.expect(full, 2 * 64 * (128 + 256))
-                    _load_weights(term[1], group, r, col_tile, full, b_blocks.index(stage), FORM)
+                    _load_weights(factor, group, r, col_tile, full, b_blocks.index(stage), FORM)
                     for half in gl.static_range(2):
-                        _load_rows(term[0], start, count, row + 64 * half, r, full, a_blocks.index(2 * stage + half))
+                        _load_rows(low, start, count, row + 64 * half, r, full, a_blocks.index(2 * stage + half))
                     if FORM.gathers != "":
                         async_copy.mbarrier_arrive(full, increment_count=False)
                     stage, phase = advance(stage, phase)

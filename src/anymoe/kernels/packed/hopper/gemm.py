@@ -12,12 +12,12 @@ from anymoe.formats.codes import Codes
 from anymoe.kernels.addressing import strided
 from anymoe.kernels.device import current_target
 from anymoe.kernels.launch import launch
-from anymoe.kernels.packed.dequantize import Decoder
+from anymoe.kernels.packed.dequantize import decoder_of
 from anymoe.kernels.packed.hopper.loading import load
 from anymoe.kernels.packed.hopper.multiplying import multiply
 from anymoe.kernels.packed.hopper.ring import Form
 from anymoe.kernels.routing.schedule import Schedule
-from anymoe.operands import LowRank, Rows, source
+from anymoe.operands import LowRank, Rows, Shuffled, source
 
 _WORDS = {rank: gl.NVMMASharedLayout(64, 16, rank=rank) for rank in (2, 3)}
 _WORD_BLOCKS, _ROW_BLOCKS = gl.constexpr(_WORDS[2]), gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
@@ -29,15 +29,16 @@ def hopper_packed_kernel(
     FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
     """`packed_rows_kernel` for 16-bit rows, with one program a processor."""
+    STAGES: gl.constexpr = FORM.stages
     FACTORS: gl.constexpr = 1 + HOW.splits + HOW.zeros
     SCALES: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0, 1] if FORM.across else [1, 0])
     KIND: gl.constexpr = gl.float32 if HOW.pairs == "" else gl.int16
-    rows = gl.allocate_shared_memory(a.dtype.element_ty, [FORM.stages * FORM.depth // 64, FORM.rows, 64], _ROW_BLOCKS)
-    word_blocks = gl.allocate_shared_memory(gl.int16, [2 * FORM.stages, 128, 32], _WORD_BLOCKS)
-    scale_blocks = gl.allocate_shared_memory(KIND, [2 * FORM.stages * FACTORS, FORM.lines, FORM.blocks], SCALES)
-    fulls = gl.allocate_shared_memory(gl.int64, [FORM.stages, 1], mbarrier.MBarrierLayout())
-    empties = gl.allocate_shared_memory(gl.int64, [FORM.stages, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(FORM.stages):
+    rows = gl.allocate_shared_memory(a.dtype.element_ty, [STAGES * FORM.depth // 64, FORM.rows, 64], _ROW_BLOCKS)
+    word_blocks = gl.allocate_shared_memory(gl.int16, [2 * STAGES, 128, 32], _WORD_BLOCKS)
+    scale_blocks = gl.allocate_shared_memory(KIND, [2 * STAGES * FACTORS, FORM.lines, FORM.blocks], SCALES)
+    fulls = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empties = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
         mbarrier.init(fulls.index(stage), 129)  # every thread that gathers arrives too
         mbarrier.init(empties.index(stage), 2)
     hopper.fence_async_shared()
@@ -64,10 +65,9 @@ def _lines(stack: torch.Tensor, paired: bool) -> TensorDescriptor:
     return _describe(words.unflatten(0, (2 * G, N // 2)), [2, 64, 32]) if paired else _describe(words, [128, 32])
 
 
-def packed_on_hopper(
-    a: Rows,
+def packed_rows_on_hopper(
+    a: Rows | Shuffled,
     b: Codes,
-    how: Decoder,
     tiles: Schedule,
     term: LowRank | None,
     bias: torch.Tensor | None,
@@ -77,10 +77,11 @@ def packed_on_hopper(
     shuffles: int,
 ) -> None:
     (values, order, top_k), (_, K, N), target = source(a), b.shape, current_target()
+    how = decoder_of(b, values.dtype, target, whole=not b.transposed)
     across, depth = not b.transposed, 32 * how.planes
     lines, blocks = (depth, 128 // how.block) if across else (128, max(1, depth // how.block))
     scale_bytes = 2 * lines * blocks * (1 + how.splits + how.zeros) * (2 if how.pairs else 4)
-    room = target.shared_memory - 1024 - 2 * tiles.rows * 128  # less the barriers, and what storing takes
+    room = target.shared_memory - 1024 - 2 * 64 * 128 * 2  # less the barriers, and what storing takes
     stages = min(8, room // (2 * tiles.rows * depth + 2 * 128 * 64 + scale_bytes))
     rank = 0 if term is None else term.rows.shape[1]
     form = Form(K, N, across, depth, lines, blocks, rank, tiles.rows, stages, top_k, shuffles, target.processors)

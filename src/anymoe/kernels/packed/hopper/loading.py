@@ -10,6 +10,9 @@ from anymoe.kernels.gemm.hopper.ring import barrier
 from anymoe.kernels.packed.dequantize import factors
 from anymoe.kernels.packed.hopper.ring import RANKS, advance, columns, read_tile
 
+import os
+PREFETCH = gl.constexpr(int(os.environ.get('PREFETCH', 1)))
+
 
 @gluon.jit
 def _gather(matrix, rows, col, WIDTH: gl.constexpr, block):
@@ -23,7 +26,8 @@ def _gather(matrix, rows, col, WIDTH: gl.constexpr, block):
 def _read_scales(weights, group, half_tile, k, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
     """A warpgroup's for the step at k, a line a thread, and whatever else its `factors` need."""
     _, scales, extra = weights
-    BY_LINE: gl.constexpr = gl.BlockedLayout([1, FORM.blocks], [32, 1], [4, 1], [1, 0])
+    COUNT: gl.constexpr = FORM.blocks
+    BY_LINE: gl.constexpr = gl.BlockedLayout([1, COUNT], [32, 1], [4, 1], [1, 0])
     BLOCKS: gl.constexpr = ((FORM.N if FORM.across else FORM.K) + HOW.block - 1) // HOW.block
     lane = gl.arange(0, FORM.lines, gl.SliceLayout(1, BY_LINE))
     if FORM.across:
@@ -31,9 +35,9 @@ def _read_scales(weights, group, half_tile, k, FORM: gl.constexpr, HOW: gl.const
     else:
         cols, inside = columns(lane, half_tile, FORM.N, ACT)
         line, first = at(group, FORM.N) + cols, k // FORM.depth * FORM.depth // HOW.block
-    block = gl.multiple_of(first, FORM.blocks) + gl.arange(0, FORM.blocks, gl.SliceLayout(0, BY_LINE))[None, :]
-    place, exists = line[:, None] * BLOCKS + block, inside[:, None] & (block // FORM.blocks * FORM.blocks < BLOCKS)
-    if BLOCKS % FORM.blocks != 0:
+    block = gl.multiple_of(first, COUNT) + gl.arange(0, COUNT, gl.SliceLayout(0, BY_LINE))[None, :]
+    place, exists = line[:, None] * BLOCKS + block, inside[:, None] & (block // COUNT * COUNT < BLOCKS)
+    if BLOCKS % COUNT != 0:
         exists &= block < BLOCKS
     found = (gl.load(scales + place, exists, other=0),)
     if HOW.zeros:
@@ -41,6 +45,18 @@ def _read_scales(weights, group, half_tile, k, FORM: gl.constexpr, HOW: gl.const
     elif extra is not None and FORM.across:
         found += (gl.load(extra + line, inside, other=0.0)[:, None],)
     return found
+
+
+@gluon.jit
+def _prefetch_scales(scales, entry, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
+    """Brings a whole tile's into L2, as four runs of 64 lines. The loads of a step cannot wait for the memory."""
+    BLOCKS: gl.constexpr = (FORM.K + HOW.block - 1) // HOW.block
+    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    cols, inside = columns(thread % 2 * 64, 2 * entry[3] + thread // 2, FORM.N, ACT)
+    size = gl.where(inside & (thread < 4), 8 * BLOCKS * scales.dtype.element_ty.primitive_bitwidth, 0)
+    ASM: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
+    operands = [(scales + (at(entry[0], FORM.N) + cols) * BLOCKS).to(gl.int64), size]
+    gl.inline_asm_elementwise(ASM, "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -80,6 +96,8 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
             if order is not None:
                 rows = (gl.load(order + rows).to(gl.uint32) // FORM.top_k).to(gl.int32)
             rows = gl.where(lane < count, rows, -1)
+            if PREFETCH and not FORM.across:
+                _prefetch_scales(weights[1], upcoming, FORM, HOW, ACT)
 
             for k in range(0, FORM.K, FORM.depth):
                 mbarrier.wait(empties.index(stage), phase)

@@ -1,4 +1,4 @@
-"""The warps that decode, multiply and store. While one warpgroup decodes, the other keeps the tensor cores busy."""
+"""The warps that decode and multiply. While one warpgroup decodes, the other keeps the tensor cores busy."""
 
 import triton
 from triton.experimental import gluon
@@ -6,12 +6,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from anymoe.kernels.activation import activate
 from anymoe.kernels.addressing import at, halves
 from anymoe.kernels.gemm.hopper.ring import barrier
 from anymoe.kernels.packed.dequantize import dequantize
 from anymoe.kernels.packed.hopper.ring import RANKS, advance, columns, read_tile
+from anymoe.kernels.packed.hopper.storing import store
 from anymoe.kernels.packed.order import dealt, shuffled, undealt
+
 
 
 @triton.constexpr_function
@@ -54,21 +55,6 @@ def _finish(running, empties, stage, phase, FORM: gl.constexpr):
 
 
 @gluon.jit
-def _store(matrix, start, count, half_tile, block, WIDTH: gl.constexpr, ACT: gl.constexpr):
-    """With ACT, in the order of `columns`."""
-    COLS: gl.constexpr = block.shape[1]
-    WIDE: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLS, COLS // 8], [4, 1], [1, 0])
-    row, lane = gl.arange(0, block.shape[0], gl.SliceLayout(1, WIDE)), gl.arange(0, COLS, gl.SliceLayout(0, WIDE))
-    if ACT is None:
-        cols = half_tile * COLS + lane
-        inside = cols < WIDTH
-    else:
-        cols, inside = columns(lane, half_tile, WIDTH, ACT)
-    pointers = matrix + at(start, WIDTH) + (row[:, None] * WIDTH + cols[None, :])
-    gl.store(pointers, gl.convert_layout(block, WIDE), (row < count)[:, None] & inside[None, :])
-
-
-@gluon.jit
 def _tile(
     extra, bias, pre, c, entry, ring, stage, phase,
     ROWS: gl.constexpr, HALF: gl.constexpr, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr,
@@ -97,13 +83,13 @@ def _tile(
             scales += (block.load(gl.SliceLayout(2, words.type.layout)),)
         weights = dequantize(words, scales, HOW, DTYPE)
         weights = weights.permute(1, 0) if FORM.across else shuffled(weights, HOW.planes)
-        early, late = halves(weights if DEALS == 1 else dealt(weights, DEALS))
+        parts = halves(weights if DEALS == 1 else dealt(weights, DEALS))
         if FORM.depth == 128:
-            first, second = row_blocks.index(2 * stage).slice(0, ROWS), row_blocks.index(2 * stage + 1).slice(0, ROWS)
-        else:
-            rows = row_blocks.index(stage).slice(0, ROWS)
-            first, second = rows.slice(0, 32, 1), rows.slice(32, 32, 1)
-        running = _start(late, second, _start(early, first, total, SUMS), SUMS)
+            parts = halves(parts[0]) + halves(parts[1])
+        for part in gl.static_range(len(parts)):  # each is decoded while the one before is multiplied
+            rows = row_blocks.index(FORM.depth // 64 * stage + part // 2).slice(0, ROWS).slice(part % 2 * 32, 32, 1)
+            running = _start(parts[part], rows, total, SUMS)
+            total = hopper.warpgroup_mma_wait(1, deps=(running,)) if part > 0 and part < len(parts) - 1 else running
         total, stage, phase = _finish(running, empties, stage, phase, FORM)
 
     if HOW.format == "nvfp4" and not FORM.across:
@@ -118,13 +104,7 @@ def _tile(
     if bias is not None:
         total += gl.load(bias[0] + at(group, bias[1]) + at(cols, bias[2]), inside, other=0.0).to(gl.float32)[:, None]
 
-    block = (total if DEALS == 1 else undealt(total, DEALS)).permute(1, 0)
-    if pre is not None:
-        _store(pre, start, count, 2 * col_tile + HALF, block.to(DTYPE), FORM.N, ACT)
-    out = activate(block, ACT).to(DTYPE)
-    if FORM.shuffles != 0:
-        out = shuffled(out, FORM.shuffles)
-    _store(c, start, count, 2 * col_tile + HALF, out, FORM.N // 2 if ACT.gated else FORM.N, None)
+    store(pre, c, start, count, 2 * col_tile + HALF, total if DEALS == 1 else undealt(total, DEALS), FORM, ACT)
     return stage, phase
 
 
