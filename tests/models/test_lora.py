@@ -13,7 +13,6 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import anymoe
-import ranks
 from anymoe.formats import Packed
 from anymoe.models.generate.source import Source
 from anymoe.nn import add_adapters, load_adapters, save_adapters
@@ -264,22 +263,3 @@ assert any("experts.lora_A" in name for name, _ in model.named_parameters())
 assert hasattr(Trainer.train, "__wrapped__")
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-def adapt_sharded(folder):
-    mesh = torch.distributed.init_device_mesh("cpu", (2,))
-    for format in (None, "nvfp4"):
-        whole, model = (anymoe.load(folder, quantize=format, mesh=over) for over in (None, mesh))
-        with pytest.raises(ValueError, match="adapters need them whole"):
-            adapt(model, **STACKS)
-        close(*(logits(adapt(each, target_modules=["q_proj"])) for each in (model, whole)))
-    model = adapt(anymoe.load(folder), **STACKS)
-    anymoe.parallel.shard_experts(model, mesh)
-    with pytest.raises(ValueError, match="adapters need them whole"):
-        logits(model)
-
-
-@slow
-def test_sharded_experts_are_refused_in_either_order(tiny, tmp_path):
-    tiny("qwen3_moe").save_pretrained(tmp_path)
-    ranks.run(2, adapt_sharded, tmp_path, timeout=400)

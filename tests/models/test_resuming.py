@@ -14,6 +14,12 @@ WORDS = ["<pad>", "<start>", "<end>", *(f"w{i}" for i in range(61))]
 ROWS = [{"input_ids": list(range(i, i + 6)), "labels": list(range(i, i + 6))} for i in range(3, 19)]
 
 
+def make_tokenizer():
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+
+
 def settings(folder, **more):
     return {"output_dir": folder, "use_cpu": True, "max_steps": 2, "save_steps": 1, "learning_rate": 1e-2} | more
 
@@ -48,9 +54,6 @@ def base(tiny, tmp_path):
 @pytest.mark.parametrize("kind", ["Trainer", "SFT", "DPO", "DPO of a PeftModel"])
 def test_lora_on_packed_experts_trains_and_resumes(base, tmp_path, kind):
     peft, trl, datasets = map(pytest.importorskip, ("peft", "trl", "datasets"))
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="<pad>"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
 
     def make(folder):
         torch.manual_seed(0)
@@ -66,7 +69,7 @@ def test_lora_on_packed_experts_trains_and_resumes(base, tmp_path, kind):
             model,
             args=getattr(trl, f"{kind[:3]}Config")(**settings(folder, logging_steps=1)),
             train_dataset=datasets.Dataset.from_list(rows),
-            processing_class=tokenizer,
+            processing_class=make_tokenizer(),
             peft_config=config,
         )
 

@@ -334,8 +334,6 @@ def normalised(projected):
 
 def refusals():
     mesh, rank = everyone(torch.device("cpu")), dist.get_rank()
-    adapted = Experts(H, 16, 4)
-    adapted.adapter = nn.Identity()
     narrow = Experts(H, 128, 4)
     del narrow.down_proj
     narrow.down_proj = pack(torch.ones(4, H, 128), "fp8_block")
@@ -346,7 +344,6 @@ def refusals():
         (Experts(H, 16, 4, activation=normalised), {"split": "intermediate"}, "each column alone"),
         (Experts(H, 16, 4, activation=nn.PReLU(), gated=False), {}, "parameters to train"),
         (shard_experts(Experts(H, 16, 4), mesh), {}, "already sharded"),
-        (adapted, {}, "adapters"),
         (Experts(H, 16, 4 + 2 * rank), {}, "the experts' shape is .* on rank 1, but must be the same"),
         (Experts(H, 16, 4), {"split": ["experts", "rows"][rank]}, "on rank 1, split is 'rows'"),
         (Experts(H, 16, 4), {"gradients": "max"}, "gradients is 'max'"),

@@ -1,4 +1,4 @@
-"""Keeps Trainer from losing what it trains on a model whose experts are whole. `trainer.py` serves sharded ones."""
+"""Keeps Trainer from losing what it trains. `trainer.py` has what only sharded experts need."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from anymoe.models import private
@@ -19,6 +20,10 @@ from anymoe.private import checked_name, wraps
 Method = Callable[..., Any]
 
 
+def _on_anymoe(model: Any) -> bool:
+    return isinstance(model, nn.Module) and any(map(layout_of, model.modules()))
+
+
 def _whole_experts(model: Any) -> tuple[str, ...]:
     """How their keys begin."""
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
@@ -27,9 +32,12 @@ def _whole_experts(model: Any) -> tuple[str, ...]:
 
 @functools.cache
 def guard_trainer() -> None:
+    # On several CPU ranks, transformers 5.17 loads the optimizer to "cpu:0", which `torch.load` does not know.
+    torch.serialization.register_package(99, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
+
     @wraps("transformers:Trainer.train")
     def train(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _whole_experts(self.model):
+        if _on_anymoe(self.model):
             _check_trainer(self)
         return original(self, *args, **kwargs)
 
@@ -40,7 +48,7 @@ def guard_trainer() -> None:
         # Where other adapters have subfolders, as DPO's reference has, Trainer reads only those.
         model, path = self.model, Path(folder)
         beside = (path / WEIGHTS).is_file() and any(path.glob(f"*/{WEIGHTS}"))
-        if beside and _whole_experts(model) and "default" in getattr(model, "peft_config", ()):
+        if beside and _on_anymoe(model) and "default" in getattr(model, "peft_config", ()):
             model.load_adapter(str(folder), "default", is_trainable="default" in model.active_adapters)
 
     @wraps(private.TRAINER_LOAD_BEST)
@@ -55,7 +63,7 @@ def _check_trainer(trainer: Any) -> None:
         adapters = (module for module in model.modules() if isinstance(module, Adapter))
         if any(weight.requires_grad for adapter in adapters for weight in adapter.parameters()):
             raise ValueError(MIXED)
-    elif hasattr(model, "save_pretrained") and is_packed(model):
+    elif hasattr(model, "save_pretrained") and is_packed(model) and _whole_experts(model):
         if trainer.args.save_strategy != "no":
             raise ValueError(f'Trainer cannot save a packed model: {USE_PEFT}, or set save_strategy="no"')
         if (reference := getattr(trainer, "ref_model", None)) is not None and not _whole_experts(reference):

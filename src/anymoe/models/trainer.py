@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from anymoe.models import private
 from anymoe.models.checkpoint.save import check_savable, save_whole
@@ -19,8 +18,8 @@ from anymoe.nn.experts import own_draws
 from anymoe.nn.stacks import SHARDING
 from anymoe.parallel.accelerator import holds_shares, meet_for, unwrapped
 from anymoe.parallel.optimizers import loading_shares, saving_shares
-from anymoe.parallel.sharded import sharded_modules
-from anymoe.parallel.state import gather_whole
+from anymoe.parallel.sharded import own_tokens, sharded_modules
+from anymoe.parallel.state import gather_whole, without_shares
 from anymoe.private import checked_name, wraps
 
 Method = Callable[..., Any]
@@ -35,6 +34,12 @@ def follow_transformers() -> None:
 def _saves_itself(model: Any) -> bool:
     """Whether `save_pretrained` writes all weights, and not only those of PEFT's adapters."""
     return isinstance(model, PreTrainedModel) and not getattr(model, private.HAS_PEFT, False)
+
+
+def _saved(model: Any) -> dict[str, Any]:
+    """The state that Trainer needs of any other model."""
+    with without_shares(model) if hasattr(model, "peft_config") else contextlib.nullcontext():
+        return model.state_dict()
 
 
 def _follow_models() -> None:
@@ -52,9 +57,6 @@ def _follow_models() -> None:
 
 
 def _follow_trainer() -> None:
-    # On several CPU ranks, transformers 5.17 loads the optimizer to "cpu:0", which `torch.load` does not know.
-    torch.serialization.register_package(99, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
-
     def when_sharded(path: str) -> Callable[[Method], None]:
         def choose(function: Method, original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
             method = functools.partial(function, original) if sharded_modules(self.model) else original
@@ -71,7 +73,13 @@ def _follow_trainer() -> None:
                 int(step): path.parent for path in states if (step := path.parent.name.partition("-")[2]).isdigit()
             }
             resume_from_checkpoint = str(found[max(found)]) if found else True
-        return original(self, resume_from_checkpoint, *args, **kwargs)
+        with _own_batches(self.model):
+            return original(self, resume_from_checkpoint, *args, **kwargs)
+
+    @when_sharded("transformers:Trainer.evaluation_loop")
+    def evaluate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+        with _own_batches(self.model):
+            return original(self, *args, **kwargs)
 
     @when_sharded("transformers:Trainer.create_optimizer")
     def create_optimizer(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +89,7 @@ def _follow_trainer() -> None:
         if _saves_itself(self.model):
             check_savable(self.model)
         else:
-            self.model.state_dict()  # which refuses what it cannot hold
+            _saved(self.model)  # which refuses what it cannot hold
         if self.args.save_on_each_node:
             raise ValueError("save_on_each_node is set, but sharded experts need a folder that all ranks share")
         optimizer = original(self, *args, **kwargs)
@@ -96,9 +104,7 @@ def _follow_trainer() -> None:
             given = _given(model, "save_pretrained", save_original_format=not _internal_call)
         else:
             meet_for(model, "save_model")
-            given = _given(
-                self, checked_name(private.TRAINER_SAVE), state_dict=gather_whole(model.state_dict(), writes)
-            )
+            given = _given(self, checked_name(private.TRAINER_SAVE), state_dict=gather_whole(_saved(model), writes))
         with given:
             if _saves_itself(model) and not writes:
                 model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
@@ -123,6 +129,16 @@ def _follow_trainer() -> None:
                 "anymoe.load(folder, mesh=mesh), and train without resume_from_checkpoint"
             )
         original(self, result)
+
+
+@contextlib.contextmanager
+def _own_batches(model: Any) -> Iterator[None]:
+    """Trainer gives each rank its own batch. A rank whose answers have ended still holds experts that others need."""
+    with own_tokens(model), contextlib.ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, GenerationMixin) and sharded_modules(module):
+                stack.enter_context(_given(module, "generate", synced_gpus=True))
+        yield
 
 
 @contextlib.contextmanager

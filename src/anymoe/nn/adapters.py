@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from anymoe.limits import open_safetensors
 from anymoe.nn.arguments import check_factor, check_sizes
 from anymoe.nn.saving import write_whole
-from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, layout_of, rebound, stacks_of
+from anymoe.nn.stacks import ADAPTER, SHARDING, find_stacks, layout_of, rebound, shapes_of, stacks_of
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # how `torch.compile` and checkpointing hold a module
 USE_PEFT = 'train peft.get_peft_model(model, peft.LoraConfig(target_parameters=["gate_up_proj", "down_proj"], ...))'
@@ -36,9 +36,10 @@ class Adapter(nn.Module):
 
     def forward(self, x: Tensor) -> dict[str, tuple[Tensor, Tensor]]:
         """The keywords of `anymoe.experts`."""
+        freed = hasattr(type(self), "reshard")  # given to `fully_shard` itself, it loses its weights as it returns
         return {
-            "gate_up_adapter": ((self.gate_up_a * self.scale).to(x.dtype), self.gate_up_b.to(x.dtype)),
-            "down_adapter": ((self.down_a * self.scale).to(x.dtype), self.down_b.to(x.dtype)),
+            "gate_up_adapter": ((self.gate_up_a * self.scale).to(x.dtype), self.gate_up_b.to(x.dtype, copy=freed)),
+            "down_adapter": ((self.down_a * self.scale).to(x.dtype), self.down_b.to(x.dtype, copy=freed)),
         }
 
     def extra_repr(self) -> str:
@@ -107,14 +108,12 @@ def _hosts(model: nn.Module) -> dict[str, _Host]:
     """Each module of experts, under its adapter's name."""
     hosts = {}
     for name, (module, layout) in find_stacks(model).items():
-        if hasattr(module, SHARDING):
-            raise ValueError(f"{name or 'the module'} is sharded, but adapters need experts that are whole")
-        gate_up, down, *_ = stacks_of(module, layout)
+        down = stacks_of(module, layout).down
         if down.device.type == "meta":
             raise ValueError(
                 f"{name or 'the module'} is offloaded or on the meta device, but adapters need its weights"
             )
-        hosts[_key(model, name)] = _Host(module, gate_up.shape, down.shape, down.device)
+        hosts[_key(model, name)] = _Host(module, *shapes_of(module, layout), down.device)
     return hosts
 
 
@@ -123,7 +122,8 @@ def _check_unwrapped(model: nn.Module, hosts: dict[str, _Host], *wrappers: str) 
     around = [module for module in model.modules() if {kind.__name__ for kind in type(module).__mro__} & {*wrappers}]
     wrapped = {inner for module in around for inner in module.modules()}
     for name, host in hosts.items():
-        if host.module in wrapped or any(hasattr(weight, "device_mesh") for weight in host.module.parameters()):
+        ours = getattr(getattr(host.module, SHARDING, None), "mesh", None)
+        if host.module in wrapped or any(getattr(w, "device_mesh", ours) != ours for w in host.module.parameters()):
             raise ValueError(f"{name} would not be kept equal on the ranks: add or load it before fully_shard or DDP")
 
 

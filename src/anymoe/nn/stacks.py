@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from anymoe.activation import Activation
 from anymoe.formats import Packed
+from anymoe.nn.broadcasts import broadcast_packed_once
 from anymoe.ops.experts.api import Adapter, experts
 
 ADAPTER = "adapter"  # a child module, called with x for the keywords of `anymoe.experts`
-SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights)
-UNSHARDED = "the experts are sharded, but adapters need them whole: leave them out of the targets, or do not shard"
+SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights, **pairs)
+
+nn.modules.module.register_module_module_registration_hook(broadcast_packed_once)
 
 AnyActivation = str | Activation | Callable[[Tensor], Tensor]
 
@@ -74,6 +76,15 @@ def stacks_of(module: nn.Module, layout: Layout, local: Callable[[Any], Any] = l
     return Stacks(gate_up, down, *biases)
 
 
+def shapes_of(module: nn.Module, layout: Layout) -> tuple[torch.Size, torch.Size]:
+    """[E,out,in] of the two stacks. Where they are sharded, of all the shares together."""
+    gate_up, down, *_ = stacks_of(module, layout)
+    if (sharding := getattr(module, SHARDING, None)) is None:
+        return gate_up.shape, down.shape
+    count, hidden, width = sharding.experts, down.shape[1], sharding.width or down.shape[2]
+    return torch.Size((count, width * (1 + layout.gated), hidden)), torch.Size((count, hidden, width))
+
+
 def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
     return experts(
         x,
@@ -108,11 +119,9 @@ def joined(pairs: list[Adapter]) -> Adapter:
 
 def run_experts(module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **pairs: Adapter) -> Tensor:
     """The weighted sum [T,H] of the module's experts that ids [T,k] names for x [T,H]."""
-    if (sharding := getattr(module, SHARDING, None)) is not None:
-        if pairs:
-            raise ValueError(UNSHARDED)
-        return sharding(module, layout, x, ids, weights)
     if (adapter := getattr(module, ADAPTER, None)) is not None:
         for name, pair in adapter(x).items():
             pairs[name] = joined([pairs[name], pair]) if name in pairs else pair
+    if (sharding := getattr(module, SHARDING, None)) is not None:
+        return sharding(module, layout, x, ids, weights, **pairs)
     return run_stacks(stacks_of(module, layout), layout, x, ids, weights, **pairs)

@@ -1,8 +1,10 @@
 """The call of a module whose experts `shard_experts` has spread."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from anymoe.formats import Packed
 from anymoe.nn.stacks import SHARDING, Layout, Stacks, run_stacks
 from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_tensor
+from anymoe.ops.custom import trains
+from anymoe.ops.experts.api import Adapter
 from anymoe.parallel.dispatch import combine, dispatch
+from anymoe.parallel.factors import completed, cut_factors, for_averaging
 from anymoe.parallel.gradients import mark_gradients, to_locals
 from anymoe.parallel.link import LINKS, Layer, Link
 from anymoe.parallel.ordering import collective_op, keep_order
@@ -36,6 +41,10 @@ class Sharding:
     mesh: DeviceMesh | None = None
     watch: Watch | None = None  # on several ranks
     layer: Layer | None = None  # its place on the link
+    part: slice | None = None  # this rank's, of the experts or of their width
+    width: int | None = None  # in all
+    own_tokens: bool = False  # for now, whatever `split` and `replicated` say
+    hidden: bool = False  # for now, state dicts leave the shares out
 
     def attach(self, module: nn.Module, name: str) -> None:
         if self.link is not None:
@@ -46,29 +55,41 @@ class Sharding:
         mark_gradients(list(module.parameters(recurse=False)))
         setattr(module, SHARDING, self)
 
-    def __call__(self, module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def __call__(
+        self, module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **pairs: Adapter
+    ) -> Tensor:
         held = [getattr(module, attribute) for attribute in attributes_of(layout)]
         stacks, layer, traced = self._local(held, layout, x), self.layer, watched()
         if not traced:
             self.halves.check()
             mark_gradients(held)
         if layer is None:
-            return run_stacks(stacks, layout, x, ids, weights)
+            return run_stacks(stacks, layout, x, ids, weights, **pairs)
         x = autocast(x)
         check_tensor("x", x, ("T", stacks.down.shape[1]), FLOATS)
         check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
         check_tensor("weights", weights, ids.shape, FLOATS, x)
-        same_tokens = self.replicated or self.split == "intermediate"
+        same_tokens = (self.replicated or self.split == "intermediate") and not self.own_tokens
         if self.watch is not None and traced:
             weights = _inspect(weights, x.detach() if same_tokens else None, layer.tag, layer.link.name)
         elif self.watch is not None and not x.is_meta and not in_backward():
             self.watch.see_call(layer.tag, x)
+        if self.split == "intermediate" and stacks.down_bias is not None:  # only one rank adds it
+            stacks = stacks._replace(down_bias=sum_gradient(stacks.down_bias, layer) * layer.link.is_first)
         if same_tokens:
-            return self._run_part(layer, stacks, layout, x, ids, weights)
+            pairs = self._cut(completed(pairs, layer, x.shape[1]), layout)
+            return self._run_part(layer, stacks, layout, x, ids, weights, pairs)
+        if self.split == "intermediate":
+            ids, weights = _to_every_rank(ids, weights, self.held, layer.link.size)
+        pairs = for_averaging(self._cut(pairs, layout), self.divisor)
         learns = any(isinstance(stack, Tensor) and stack.requires_grad for stack in stacks)
+        learns = learns or any(trains(pair) for pair in pairs.values())
         came = dispatch(layer, x, ids, weights, self.held, learns, self.divisor)
-        results = run_stacks(stacks, layout, came.rows, came.ids, came.weights, _rows=came.slots.shape[0])
+        results = run_stacks(stacks, layout, came.rows, came.ids, came.weights, _rows=came.slots.shape[0], **pairs)
         return combine(layer, results, came.inverse, came.sent, came.received, self.divisor)
+
+    def _cut(self, pairs: dict[str, Adapter], layout: Layout) -> dict[str, Adapter]:
+        return pairs if self.part is None else cut_factors(pairs, layout, self.split, self.part)
 
     def _local(self, held: list[Any], layout: Layout, x: Tensor) -> Stacks:
         """`held` is in the order of `Stacks`."""
@@ -89,18 +110,35 @@ class Sharding:
         return Stacks(gate_up, down, *biases or (None, None))
 
     def _run_part(
-        self, layer: Layer, stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor
+        self, layer: Layer, stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, pairs: Any
     ) -> Tensor:
         link = layer.link
         if torch.compiler.is_compiling():
             keep_order()
         if self.split == "experts":
             ids = ids.long() - link.rank * self.held
-        elif stacks.down_bias is not None:  # only one rank adds it
-            bias = sum_gradient(stacks.down_bias, layer)
-            stacks = stacks._replace(down_bias=bias * link.is_first)
-        part = run_stacks(stacks, layout, sum_gradient(x, layer), ids, sum_gradient(weights, layer))
+        part = run_stacks(stacks, layout, sum_gradient(x, layer), ids, sum_gradient(weights, layer), **pairs)
         return sum_over_ranks(part, layer)
+
+
+def _to_every_rank(ids: Tensor, weights: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor]:
+    """Each rank's part of the width of an expert counts as an expert of its own, and a token chooses all of them."""
+    ids = ids.long()
+    ids = ids.where((ids >= 0) & (ids < experts), experts * ranks)
+    return torch.cat([ids + rank * experts for rank in range(ranks)], 1), weights.repeat(1, ranks)
+
+
+@contextlib.contextmanager
+def own_tokens(model: nn.Module) -> Iterator[None]:
+    """Within it each rank has tokens of its own, under either split and with `replicated` too."""
+    with contextlib.ExitStack() as undo:
+        for _, sharding in sharded_modules(model).values():
+            undo.callback(setattr, sharding, "own_tokens", sharding.own_tokens)
+            sharding.own_tokens = True
+            if (watch := sharding.watch) is not None:
+                undo.callback(setattr, watch, "same_tokens", watch.same_tokens)
+                watch.same_tokens = False
+        yield
 
 
 def _set_divide_factor(holder: weakref.ref[Any], factor: float) -> None:

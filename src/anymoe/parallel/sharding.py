@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from anymoe.formats import Packed
 from anymoe.nn.replicas import share_routers
-from anymoe.nn.stacks import ADAPTER, SHARDING, Layout, find_stacks, stacks_of
+from anymoe.nn.stacks import SHARDING, Layout, find_stacks, stacks_of
 from anymoe.parallel.accelerator import FOLLOWERS, follow_accelerate
 from anymoe.parallel.agreement import agree
 from anymoe.parallel.link import check_capacity, link_for_tokens
@@ -95,6 +95,7 @@ def shard_experts(
         count, divisor = downs[name].shape[0], mesh.size() if gradients == "mean" else 1
         held = count // mesh.size() if split == "experts" else count
         sharding = Sharding(link, count, held, split, replicated, divisor, Halves(experts, dims), mesh, watch)
+        sharding.part, sharding.width = cuts[name]["down_proj"].part, downs[name].shape[2]
         sharding.attach(experts, name or f"a lone {type(experts).__name__}")
     share_routers(module, mesh)
     _follow_tools(mesh)
@@ -126,8 +127,6 @@ def _check_options(split: str, gradients: str, capacity: int | None) -> None:
 def _check_module(name: str, module: nn.Module, layout: Layout) -> None:
     if hasattr(module, SHARDING):
         raise ValueError(f"{name} is already sharded, but shard_experts may be called only once")
-    if getattr(module, ADAPTER, None) is not None:
-        raise ValueError(f"{name} has low-rank adapters, but sharded experts can have none")
     if any(_is_dtensor(module, attribute) for attribute in attributes_of(layout)):
         raise ValueError(f"{name} already holds DTensors, but shard_experts must come before FSDP2 or other sharding")
     for part in (layout.activation, getattr(module, "act_fn", None)):

@@ -53,14 +53,19 @@ def plan_cuts(name: str, module: nn.Module, layout: Layout, mesh: DeviceMesh, sp
             f"the {ranks} ranks: use split='experts'"
         )
     part = bounds(width, block, mesh)
-    first = Cut(1, part, halves=layout.gated)
-    if layout.gated and layout.interleaved:
-        first = Cut(1, slice(2 * part.start, 2 * part.stop))
+    first = first_cut(layout, part)
     if callable(layout.activation):
         _check_gate(name, layout.activation, stacks.gate_up.shape[1], first, part)
     flipped = [layout.transposed and isinstance(stack, Tensor) for stack in stacks[:2]]
     cuts = first._replace(dim=1 + flipped[0]), Cut(2 - flipped[1], part), first, Cut(None, slice(None))
     return dict(zip(attributes, cuts, strict=False))
+
+
+def first_cut(layout: Layout, part: slice) -> Cut:
+    """The rows of the first projection that feed this part of the intermediate width."""
+    if layout.gated and layout.interleaved:
+        return Cut(1, slice(2 * part.start, 2 * part.stop))
+    return Cut(1, part, halves=layout.gated)
 
 
 def attributes_of(layout: Layout) -> list[str]:
@@ -74,12 +79,12 @@ def _check_gate(name: str, gate: Callable[[Tensor], Tensor], width: int, cut: Cu
     probe = torch.randn(4, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     problem = f"{name}'s activation does not treat each column alone, as split='intermediate' needs: use 'experts'"
     try:
-        torch.testing.assert_close(gate(_take(probe, cut).flatten(1)), gate(probe)[:, part])
+        torch.testing.assert_close(gate(take(probe, cut).flatten(1)), gate(probe)[:, part])
     except (AssertionError, RuntimeError) as error:
         raise ValueError(problem) from error
 
 
-def _take(whole: Tensor, cut: Cut) -> Tensor:
+def take(whole: Tensor, cut: Cut) -> Tensor:
     if cut.dim is None:
         return whole
     if cut.halves:
@@ -100,7 +105,7 @@ def make_share(
     if isinstance(source, Packed):
         return _select(source, kept).to(device)
 
-    local = _take(source.detach(), kept)
+    local = take(source.detach(), kept)
     local = local.to(device, copy=local.numel() < source.numel()).contiguous()  # a view would keep the whole alive
     if frozen:
         return local.flatten(cut.dim, cut.dim + 1) if cut.halves and cut.dim else local
@@ -114,7 +119,7 @@ def _select(packed: Packed, cut: Cut) -> Packed:
             return packed.select(experts=cut.part)
         case 1:
             rows = torch.arange(packed.shape[1], device=packed.device)
-            return packed.select(rows=_take(rows[None], cut).flatten())
+            return packed.select(rows=take(rows[None], cut).flatten())
         case 2:
             return packed.select(columns=cut.part)
     return packed
@@ -160,7 +165,8 @@ class Halves:
     @torch.no_grad()
     def _join(self, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
         for attribute, dim in self.dims.items():
-            held = state[prefix + attribute]
+            if (held := state.get(prefix + attribute)) is None:  # within `without_shares`
+                continue
             state[prefix + attribute] = _joinable(held, attribute, dim).flatten(dim, dim + 1)
             local = state[prefix + attribute].to_local()
             if local.data_ptr() != held.to_local().data_ptr() and not local.is_inference():  # one rank needs no copy

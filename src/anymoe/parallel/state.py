@@ -1,5 +1,7 @@
 """What a sharded module puts into a state dict, and what it takes from one."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,13 +10,13 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from anymoe.nn.stacks import SHARDING
 from anymoe.parallel.agreement import meet
-from anymoe.parallel.sharded import Sharding, shares_of
+from anymoe.parallel.sharded import Sharding, sharded_modules, shares_of
 
 
 def guard_state(module: nn.Module) -> None:
     """Before `Halves`, whose hooks take what these leave."""
     module.register_state_dict_pre_hook(_before_saving)
-    module.register_state_dict_post_hook(_spread_packed)
+    module.register_state_dict_post_hook(_after_saving)
     module.register_load_state_dict_pre_hook(_take_shares)
 
 
@@ -41,16 +43,30 @@ def _refuse_uneven(module: nn.Module) -> None:
 
 def _before_saving(module: nn.Module, *_: Any) -> None:
     sharding = getattr(module, SHARDING)
-    _refuse_uneven(module)
     raise_faults(sharding)
+    if sharding.hidden:
+        return
+    _refuse_uneven(module)
     if sharding.halves.dims and sharding.watch is not None:
         meet(sharding.link.group, sharding.watch.timeout, "state_dict() under split='intermediate'")
 
 
-def _spread_packed(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """Packed experts are held as plain tensors, which would pass for all of the experts."""
-    for name in shares_of(module) if _is_packed(module) else ():
-        state[prefix + name] = _as_spread(module, state[prefix + name])
+def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name in shares_of(module):
+        if getattr(module, SHARDING).hidden:
+            del state[prefix + name]
+        elif _is_packed(module):  # they are held as plain tensors, which would pass for all of the experts
+            state[prefix + name] = _as_spread(module, state[prefix + name])
+
+
+@contextlib.contextmanager
+def without_shares(model: nn.Module) -> Iterator[None]:
+    """For whatever wants only adapters. Within it, state dicts leave the shares out, and a rank may take one alone."""
+    with contextlib.ExitStack() as undo:
+        for _, sharding in sharded_modules(model).values():
+            undo.callback(setattr, sharding, "hidden", sharding.hidden)
+            sharding.hidden = True
+        yield
 
 
 def _as_spread(module: nn.Module, held: Tensor) -> DTensor:

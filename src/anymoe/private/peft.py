@@ -5,7 +5,9 @@ from anymoe.private import checked_name, require
 _LAYER = "peft.tuners.lora.layer"
 
 # For `wraps`.
+ADAPTER_STATE = [f"{at}:{verb}_peft_model_state_dict" for at in ("peft", "peft.peft_model") for verb in ("get", "set")]
 INJECT = "peft.tuners.tuners_utils:BaseTuner.inject_adapter"
+MERGE_ADAPTER = "peft.tuners.tuners_utils:BaseTuner.merge_adapter"
 MERGE_AND_UNLOAD = "peft.tuners.tuners_utils:BaseTuner.merge_and_unload"
 LINEAR_MERGE = f"{_LAYER}:Linear.merge"
 STACK_FORWARD = f"{_LAYER}:ParamWrapper.forward"

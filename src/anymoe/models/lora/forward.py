@@ -38,11 +38,13 @@ def forward(swapped: str, original: Method, self: Any, x: Tensor, *args: Any, **
 def _takes_factors(experts: Any, name: str) -> bool:
     ours = isinstance(experts, SparseLlama4Experts) or (on_interface(experts) and on_anymoe(experts))
     weight = getattr(experts, name)
-    if ours and not rebound(experts):
-        return not isinstance(weight, DTensor) or SHARDING in experts.__dict__  # which `run_experts` refuses
-    if isinstance(weight, Packed):
+    sharded = SHARDING in experts.__dict__
+    if ours and not rebound(experts):  # FSDP2 makes a DTensor whole again; transformers' own parallelism does not
+        return sharded or not isinstance(weight, DTensor) or hasattr(type(experts), "unshard")
+    if sharded or isinstance(weight, Packed):
+        state = "sharded" if sharded else "packed"
         raise ValueError(
-            f"{type(experts).__name__} is packed, which only anymoe runs; call anymoe.patch again, and leave out "
+            f"{type(experts).__name__} is {state}, which only anymoe runs; call anymoe.patch again, and leave out "
             "whatever replaces its forward, such as use_liger_kernel"
         )
     return False

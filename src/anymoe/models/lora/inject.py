@@ -14,7 +14,8 @@ from anymoe.models.llama4 import SparseLlama4Experts
 from anymoe.models.lora.forward import Method, transposed
 from anymoe.nn.adapters import MIXED, has_adapters
 from anymoe.nn.linear import PackedLinear
-from anymoe.nn.stacks import SHARDING, UNSHARDED
+from anymoe.nn.stacks import SHARDING, layout_of, shapes_of
+from anymoe.parallel.sharded import sharded_modules, shares_of
 
 STAND_IN = "_anymoe_stand_in"  # an empty buffer of packed experts, which follows the model's casts and so gives a dtype
 _KEEP_WEIGHTS = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights`
@@ -27,6 +28,7 @@ def is_packed(model: nn.Module) -> bool:
 def inject(original: Method, self: Any, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
     config = self.peft_config[adapter_name]
     _check_unmixed(model, config)
+    _check_sharded(model, config)
     with _as_decoded(model) if is_packed(model) and _check_packed(model, config) else contextlib.nullcontext():
         return original(self, model, adapter_name, *args, **kwargs)
 
@@ -34,17 +36,21 @@ def inject(original: Method, self: Any, model: nn.Module, adapter_name: str, *ar
 def inject_unpacked(why: str, original: Method, self: Any, model: Any, adapter_name: str, *args: Any, **kw: Any) -> Any:
     """For a release of PEFT that we cannot follow, which would pass over packed weights."""
     _check_unmixed(model, self.peft_config[adapter_name])
-    if is_packed(model):
-        raise ImportError(f"packed weights need peft 0.22 or later: {why}")
+    if is_packed(model) or (sharded_modules(model) and getattr(self.peft_config[adapter_name], "target_parameters", 0)):
+        raise ImportError(f"packed or sharded weights need peft 0.22 or later: {why}")
     return original(self, model, adapter_name, *args, **kw)
 
 
 def stack_weight(original: Method, self: Any) -> Any:
     """PEFT reads the shape, dtype and device of the weight that it adapts."""
     experts, weight = self.get_base_layer(), original(self)
-    if hasattr(experts, SHARDING):
-        raise ValueError(UNSHARDED)
-    return _blank(experts, weight) if isinstance(weight, Packed) else weight
+    if not hasattr(experts, SHARDING):
+        return _blank(experts, weight, weight.shape) if isinstance(weight, Packed) else weight
+    if (layout := layout_of(experts)) is None:
+        raise ValueError(f"{type(experts).__name__} is sharded, which only anymoe runs; call anymoe.patch again")
+    if self.parameter_name not in (layout.first, "down_proj"):
+        raise ValueError(f"target_parameters names {self.parameter_name}, but of sharded experts must name only stacks")
+    return _blank(experts, weight, shapes_of(experts, layout)[self.parameter_name == "down_proj"])
 
 
 def put_stack(experts: nn.Module, name: str, weight: Tensor) -> None:
@@ -60,6 +66,17 @@ def put_stack(experts: nn.Module, name: str, weight: Tensor) -> None:
 def _check_unmixed(model: nn.Module, config: Any) -> None:
     if not config.inference_mode and has_adapters(model):
         raise ValueError(MIXED)
+
+
+def _check_sharded(model: nn.Module, config: Any) -> None:
+    """PEFT's files hold no shares."""
+    whole = tuple(getattr(config, "modules_to_save", None) or ())
+    for name, module in model.named_modules():
+        if name.endswith(whole) and sharded_modules(module):
+            raise ValueError(f"modules_to_save names {name}, but must name no sharded experts")
+    for name, (module, _) in sharded_modules(model).items():
+        if getattr(config, "bias", None) == "all" and "down_proj_bias" in shares_of(module):
+            raise ValueError(f"bias is 'all', but must not be, since the biases of {name} are sharded")
 
 
 def _check_packed(model: nn.Module, config: Any) -> bool:
@@ -84,9 +101,10 @@ def _check_packed(model: nn.Module, config: Any) -> bool:
     return True
 
 
-def _blank(experts: nn.Module, packed: Packed) -> Tensor:
-    """One element, in the shape of the decoded stack."""
-    blank = experts.get_buffer(STAND_IN).new_zeros(()).expand(packed.shape)
+def _blank(experts: nn.Module, weight: Tensor | Packed, shape: torch.Size) -> Tensor:
+    """One element that stands for a plain stack of this shape, [E,out,in]."""
+    like = experts.get_buffer(STAND_IN) if isinstance(weight, Packed) else weight
+    blank = torch.zeros((), dtype=like.dtype, device=like.device).expand(shape)
     return blank.mT if transposed(experts) else blank
 
 
@@ -115,7 +133,7 @@ def _as_decoded(model: nn.Module) -> Iterator[None]:
                         if not hasattr(module, STAND_IN):
                             empty = torch.empty(0, dtype=dtype, device=packed.device)
                             module.register_buffer(STAND_IN, empty, persistent=False)
-                        put_stack(module, name, _blank(module, packed))
+                        put_stack(module, name, _blank(module, packed, packed.shape))
                         undo.callback(setattr, module, name, packed)
                         undo.callback(delattr, module, name)
         yield
