@@ -123,10 +123,47 @@ def test_ways_to_name_targets(pair, family, options):
 def test_dropout_and_dora_as_in_peft(tmp_path, options):
     sample = SAMPLES / "fp8-block"
     models = anymoe.load(sample, dtype=torch.float32), stock(decode_sample(sample, tmp_path))
-    for model in models:
+    for model in models["lora_dropout" in options :]:
         with pytest.raises(ValueError, match="does not work with"):
             adapt(model, **STACKS, **options)
     close(*(logits(adapt(model, target_modules=["q_proj"], **options).train()) for model in models))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("llama4_text", marks=slow)])
+def test_dropout_on_routed_experts(pair, family, tmp_path, monkeypatch):
+    rates = []
+
+    def spy(*args, **kwargs):
+        rates.append(kwargs["adapter_dropout"])
+        return anymoe.experts(*args, **kwargs)
+
+    monkeypatch.setattr(anymoe.nn.stacks, "experts", spy)
+    packed, plain = pair(family)
+    model = adapt(packed, target_modules=[], lora_dropout=0.25, **STACKS).eval()
+    expected = logits(model)
+    assert not torch.allclose(logits(model.train()), expected, atol=1e-3)
+    assert rates == [0, 0.25]
+    model.save_pretrained(tmp_path / "lora")
+    close(logits(peft.PeftModel.from_pretrained(plain, tmp_path / "lora")), expected)
+    assert model.peft_config["default"].lora_dropout == 0.25
+
+    model.add_adapter("other", config(target_modules=[], lora_dropout=0.5, **STACKS))
+    model.set_adapter("other")
+    logits(model)
+    assert rates[2:] == [0.5]
+    model.base_model.set_adapter(["default", "other"])
+    with pytest.raises(ValueError, match=r"lora_dropout is 0\.25 and 0\.5"):
+        logits(model)
+
+
+@slow
+def test_dropout_with_all_linear_is_repeated_in_a_checkpoint_and_never_left_out(tiny):
+    model = adapt(anymoe.patch(tiny("qwen3_moe")), target_modules="all-linear", lora_dropout=0.25).train()
+    (recomputed := copy.deepcopy(model)).gradient_checkpointing_enable()
+    assert_same(recomputed, model)
+    model.set_experts_implementation("eager")
+    with pytest.raises(ValueError, match="has lora_dropout"):
+        logits(model)
 
 
 def test_several_adapters_and_none(pair):

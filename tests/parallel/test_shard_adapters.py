@@ -180,6 +180,21 @@ def test_other_orders_and_wrappers(tmp_path):
     ranks.run(2, other_orders, tmp_path)
 
 
+def dropping(folder, **way):
+    model = adapt(anymoe.load(folder, mesh=everyone(), **way), lora_dropout=0.5)
+    without = step(model.eval(), TEXT[:2])
+    return [(grad - other).tolist() for grad, other in zip(step(model.train(), TEXT[:2]), without, strict=True)]
+
+
+@exhaustive
+@pytest.mark.parametrize("way", WAYS[1:], ids=str)
+def test_dropout_leaves_ranks_with_the_same_tokens_in_step(tmp_path, way):
+    write(tmp_path, "qwen3_moe", num_hidden_layers=2)
+    first, second = ranks.run(2, dropping, tmp_path, **way)
+    assert first == second
+    assert all(map(any, first))
+
+
 def refusals(folder):
     load = functools.partial(anymoe.load, folder, mesh=everyone())
     for options in ({"bias": "all"}, {"modules_to_save": ["mlp"]}, {"target_parameters": ["down_proj_bias"]}):
@@ -194,6 +209,10 @@ def refusals(folder):
         with pytest.raises(ValueError, match="only anymoe runs"):
             model(input_ids=TEXT[:1])
 
+    model = adapt(load(quantize="nvfp4", split="intermediate"), lora_dropout=0.1).train()
+    with pytest.raises(ValueError, match="unequal parts"):
+        model(input_ids=TEXT[:1])
+
     # FSDP2 would average these adapters only among ranks that have the same experts.
     model = adapt(anymoe.load(folder, mesh=grid(1)["ep"]))
     fully_shard(model.get_base_model().model.layers[0].mlp.experts, mesh=grid(1)["dp"])
@@ -204,5 +223,5 @@ def refusals(folder):
 
 @exhaustive
 def test_what_could_not_be_saved_or_kept_equal_is_refused(tmp_path):
-    write(tmp_path, "gpt_oss")
+    write(tmp_path, "gpt_oss", intermediate_size=48)
     ranks.run(2, refusals, tmp_path)

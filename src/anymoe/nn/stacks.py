@@ -3,6 +3,7 @@
 Our adapters and sharding attach to such a module as attributes, PEFT's come as keywords, and all take effect here.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     interleaved: bool = False  # gate and up alternate
     weight_input: bool = False
     precision: str | None = None
+    adapter_dropout: float = 0.0  # in this one call
 
 
 class Stacks(NamedTuple):
@@ -98,6 +100,7 @@ def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: 
         interleaved=layout.interleaved and not callable(layout.activation),  # a callable splits its own input
         weight_input=layout.weight_input,
         precision=layout.precision,
+        adapter_dropout=layout.adapter_dropout,
         **keywords,
     )
 
@@ -114,11 +117,23 @@ def joined(pairs: list[Adapter]) -> Adapter:
     """The sum of several adapters is one whose rank is the sum of theirs."""
     if len(pairs) == 1:
         return pairs[0]
-    return torch.cat([a for a, _ in pairs], 1), torch.cat([b for _, b in pairs], 2)
+    return torch.cat([math.prod(scale, start=a) for a, _, *scale in pairs], 1), torch.cat(
+        [pair[1] for pair in pairs], 2
+    )
 
 
-def run_experts(module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **pairs: Adapter) -> Tensor:
+def run_experts(
+    module: nn.Module,
+    layout: Layout,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    adapter_dropout: float = 0.0,
+    **pairs: Adapter,
+) -> Tensor:
     """The weighted sum [T,H] of the module's experts that ids [T,k] names for x [T,H]."""
+    if adapter_dropout:
+        layout = layout._replace(adapter_dropout=adapter_dropout)
     if (adapter := getattr(module, ADAPTER, None)) is not None:
         for name, pair in adapter(x).items():
             pairs[name] = joined([pairs[name], pair]) if name in pairs else pair

@@ -4,12 +4,14 @@ So they are ordinary weights to DDP, FSDP2, clipping, optimizers and PEFT's file
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anymoe.nn.stacks import Layout
+from anymoe.ops.custom import trains
 from anymoe.ops.experts.api import Adapter
 from anymoe.parallel.link import Layer
 from anymoe.parallel.replicated import sum_gradient
@@ -27,32 +29,35 @@ class _ScaleGradient(torch.autograd.Function):
         return grad * ctx.factor, None
 
 
-def cut_factors(pairs: dict[str, Adapter], layout: Layout, split: str, part: slice) -> dict[str, Adapter]:
+def _each(pairs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    return {keyword: (change(a), change(b), *scale) for keyword, (a, b, *scale) in pairs.items()}
+
+
+def cut_factors(pairs: dict[str, Any], layout: Layout, split: str, part: slice) -> dict[str, Adapter]:
     """What goes with this rank's `part` of the experts, or of their width."""
-
-    def cut(keyword: str, a: Tensor, b: Tensor) -> Adapter:
-        if split == "experts":
-            return a[part], b[part]
+    if split == "experts":
+        return _each(pairs, lambda factor: factor[part])
+    cut: dict[str, Any] = {}
+    for keyword, (a, b, *scale) in pairs.items():
         if keyword == "down_adapter":
-            return a[:, :, part].contiguous(), b
-        return a, take(b, first_cut(layout, part)).flatten(1, -2).contiguous()
-
-    return {keyword: cut(keyword, *pair) for keyword, pair in pairs.items()}
+            cut[keyword] = a[:, :, part], b, *scale
+        else:
+            cut[keyword] = a, take(b, first_cut(layout, part)).flatten(1, -2), *scale
+    return cut
 
 
 def for_averaging(pairs: dict[str, Adapter], divisor: int) -> dict[str, Adapter]:
     """With tokens of their own. The wrapper's mean over the ranks joins the parts, so dispatch's division is undone."""
-    if divisor == 1:
-        return pairs
-    scale = _ScaleGradient.apply
-    return {keyword: (scale(a, divisor), scale(b, divisor)) for keyword, (a, b) in pairs.items()}
+    return pairs if divisor == 1 else _each(pairs, lambda factor: _ScaleGradient.apply(factor, divisor))
 
 
 def completed(pairs: dict[str, Adapter], layer: Layer, hidden: int) -> dict[str, Adapter]:
     """With the same tokens, where no wrapper is needed: every rank gets all of the gradient."""
 
     def summed(factor: Tensor) -> Tensor:
-        width = math.gcd(factor.shape[0] * factor.shape[1] * factor.shape[2], hidden)  # a row fits where a token does
+        if not trains((factor,)):
+            return factor
+        width = math.gcd(factor.numel(), hidden // 2 or 1)  # a row of fp32 fits where a token of 16 bits does
         return sum_gradient(factor.reshape(-1, width), layer).view(factor.shape)
 
-    return {keyword: (summed(a), summed(b)) for keyword, (a, b) in pairs.items()}
+    return _each(pairs, summed)

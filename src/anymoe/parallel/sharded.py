@@ -117,6 +117,11 @@ class Sharding:
             keep_order()
         if self.split == "experts":
             ids = ids.long() - link.rank * self.held
+        elif layout.adapter_dropout and stacks.down.shape[2] * link.size != self.width:
+            raise ValueError(
+                "lora_dropout is set, but must be 0 where the ranks hold unequal parts of the width and the same "
+                "tokens, since their random numbers would fall out of step: use split='experts'"
+            )
         part = run_stacks(stacks, layout, sum_gradient(x, layer), ids, sum_gradient(weights, layer), **pairs)
         return sum_over_ranks(part, layer)
 

@@ -10,6 +10,7 @@ INJECT = "peft.tuners.tuners_utils:BaseTuner.inject_adapter"
 MERGE_ADAPTER = "peft.tuners.tuners_utils:BaseTuner.merge_adapter"
 MERGE_AND_UNLOAD = "peft.tuners.tuners_utils:BaseTuner.merge_and_unload"
 LINEAR_MERGE = f"{_LAYER}:Linear.merge"
+STACK_ADD_ADAPTER = [f"{_LAYER}:ParamWrapper.{method}" for method in ("__init__", "update_layer")]
 STACK_FORWARD = f"{_LAYER}:ParamWrapper.forward"
 STACK_MERGE = f"{_LAYER}:ParamWrapper.merge"
 STACK_WEIGHT = f"{_LAYER}:ParamWrapper.get_param"

@@ -6,7 +6,7 @@ For any other model they do what they did. Nothing here imports PEFT until the p
 import functools
 from typing import Any
 
-from anymoe.models.lora import forward, inject, merge
+from anymoe.models.lora import dropout, forward, inject, merge
 from anymoe.parallel.state import without_shares
 from anymoe.private import peft, wraps
 
@@ -27,6 +27,9 @@ def follow_peft() -> None:
     wraps(peft.INJECT)(inject.inject)
     for path in peft.ADAPTER_STATE:
         wraps(path)(_among_whole_weights)
+    for path in peft.STACK_ADD_ADAPTER:
+        wraps(path)(dropout.add_adapter)
+    wraps("peft:LoraConfig.save_pretrained")(dropout.save_config)
     wraps(peft.STACK_WEIGHT)(inject.stack_weight)
     wraps(peft.STACK_FORWARD)(functools.partial(forward.forward, swapped))
     wraps(peft.STACK_MERGE)(merge.merge_stack)

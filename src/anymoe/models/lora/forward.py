@@ -11,9 +11,14 @@ from anymoe.formats import Packed
 from anymoe.models.interface import on_anymoe, on_interface
 from anymoe.models.llama4 import SparseLlama4Experts
 from anymoe.nn.stacks import SHARDING, joined, rebound
+from anymoe.ops.experts.api import Adapter
 
 Method = Callable[..., Any]
-_KEYWORDS = {"gate_up_proj": "gate_up_adapter", "up_proj": "gate_up_adapter", "down_proj": "down_adapter"}
+KEYWORDS = {"gate_up_proj": "gate_up_adapter", "up_proj": "gate_up_adapter", "down_proj": "down_adapter"}
+_ONLY_OURS = (
+    "which only anymoe runs; call anymoe.patch again, and leave out whatever replaces its forward, such as "
+    "use_liger_kernel"
+)
 
 
 def transposed(experts: Any) -> bool:
@@ -23,16 +28,32 @@ def transposed(experts: Any) -> bool:
 
 def forward(swapped: str, original: Method, self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """There is one wrapper for each adapted stack, one within the other. Each adds a keyword for the experts."""
-    keyword = _KEYWORDS.get(self.parameter_name)
+    keyword = KEYWORDS.get(self.parameter_name)
     if keyword is None or self.disable_adapters or self.merged or "adapter_names" in kwargs:
         return original(self, x, *args, **kwargs)
-    experts = self.get_base_layer()
+    experts, held = self.get_base_layer(), self.lora_A
+    names = [name for name in self.active_adapters if name in held]
     if not _takes_factors(experts, self.parameter_name):
+        if _dropout(self, names):
+            raise ValueError(f"{type(experts).__name__} has lora_dropout, {_ONLY_OURS}")
         return original(self, x, *args, **kwargs)
-    flip, held = getattr(self, swapped) == transposed(experts), self.lora_A
-    if pairs := [_factors(self, name, x.dtype, flip) for name in self.active_adapters if name in held]:
+    flip = getattr(self, swapped) == transposed(experts)
+    if pairs := [_factors(self, name, flip) for name in names]:
         kwargs[keyword] = joined(pairs)
+    if rate := _dropout(self, names):
+        kwargs["adapter_dropout"] = rate
     return self.base_layer(x, *args, **kwargs)
+
+
+def _dropout(wrapper: Any, names: list[str]) -> float:
+    """The rate that is in force."""
+    held, rates = wrapper.lora_dropout, []
+    for name in names:
+        module = held[name]
+        rates.append(module.p if module.training and isinstance(module, torch.nn.Dropout) else 0.0)
+        if rates[-1] != rates[0]:
+            raise ValueError(f"lora_dropout is {rates[0]} and {rates[-1]}, but must be one for all active adapters")
+    return rates[0] if rates else 0.0
 
 
 def _takes_factors(experts: Any, name: str) -> bool:
@@ -42,20 +63,14 @@ def _takes_factors(experts: Any, name: str) -> bool:
     if ours and not rebound(experts):  # FSDP2 makes a DTensor whole again; transformers' own parallelism does not
         return sharded or not isinstance(weight, DTensor) or hasattr(type(experts), "unshard")
     if sharded or isinstance(weight, Packed):
-        state = "sharded" if sharded else "packed"
-        raise ValueError(
-            f"{type(experts).__name__} is {state}, which only anymoe runs; call anymoe.patch again, and leave out "
-            "whatever replaces its forward, such as use_liger_kernel"
-        )
+        raise ValueError(f"{type(experts).__name__} is {'sharded' if sharded else 'packed'}, {_ONLY_OURS}")
     return False
 
 
-def _factors(wrapper: Any, name: str, dtype: torch.dtype, flip: bool) -> tuple[Tensor, Tensor]:
-    """PEFT's A is [E*r,in], the expert first, and its B is [out,r*E], the expert last. The cast also reorders B."""
-    a, b, scale = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.scaling[name]
-    count = wrapper.num_experts
-    a = (a if scale == 1 else a * scale).reshape(count, -1, a.shape[1])
-    b = b.reshape(b.shape[0], -1, count).permute(2, 0, 1)
+def _factors(wrapper: Any, name: str, flip: bool) -> Adapter:
+    """Views. PEFT's A is [E*r,in], the expert first, and its B is [out,r*E], the expert last."""
+    a, b, count = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.num_experts
+    a, b = a.reshape(count, -1, a.shape[1]), b.reshape(b.shape[0], -1, count).permute(2, 0, 1)
     if flip:  # PEFT takes Llama 4's inputs for its outputs
         a, b = b.mT, a.mT
-    return a.to(dtype, memory_format=torch.contiguous_format), b.to(dtype, memory_format=torch.contiguous_format)
+    return a, b, float(wrapper.scaling[name])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from anymoe.formats import Packed
 from anymoe.models.interface import on_interface, projections
 from anymoe.models.llama4 import SparseLlama4Experts
+from anymoe.models.lora import dropout
 from anymoe.models.lora.forward import Method, transposed
 from anymoe.nn.adapters import MIXED, has_adapters
 from anymoe.nn.linear import PackedLinear
@@ -29,6 +30,7 @@ def inject(original: Method, self: Any, model: nn.Module, adapter_name: str, *ar
     config = self.peft_config[adapter_name]
     _check_unmixed(model, config)
     _check_sharded(model, config)
+    dropout.allow(model, config)
     with _as_decoded(model) if is_packed(model) and _check_packed(model, config) else contextlib.nullcontext():
         return original(self, model, adapter_name, *args, **kwargs)
 
