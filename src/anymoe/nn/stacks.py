@@ -3,6 +3,7 @@
 Our adapters and sharding attach to such a module as attributes, PEFT's come as keywords, and all take effect here.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -13,11 +14,13 @@ from torch import Tensor, nn
 
 from anymoe.activation import Activation
 from anymoe.formats import Packed
+from anymoe.nn.broadcasts import broadcast_packed_once
 from anymoe.ops.experts.api import Adapter, experts
 
 ADAPTER = "adapter"  # a child module, called with x for the keywords of `anymoe.experts`
-SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights)
-UNSHARDED = "the experts are sharded, but adapters need them whole: leave them out of the targets, or do not shard"
+SHARDING = "_anymoe_sharding"  # called in place of `run_stacks`, as (module, layout, x, ids, weights, **pairs)
+
+nn.modules.module.register_module_module_registration_hook(broadcast_packed_once)
 
 AnyActivation = str | Activation | Callable[[Tensor], Tensor]
 
@@ -33,6 +36,7 @@ class Layout(NamedTuple):
     interleaved: bool = False  # gate and up alternate
     weight_input: bool = False
     precision: str | None = None
+    adapter_dropout: float = 0.0  # in this one call
 
 
 class Stacks(NamedTuple):
@@ -74,6 +78,15 @@ def stacks_of(module: nn.Module, layout: Layout, local: Callable[[Any], Any] = l
     return Stacks(gate_up, down, *biases)
 
 
+def shapes_of(module: nn.Module, layout: Layout) -> tuple[torch.Size, torch.Size]:
+    """[E,out,in] of the two stacks. Where they are sharded, of all the shares together."""
+    gate_up, down, *_ = stacks_of(module, layout)
+    if (sharding := getattr(module, SHARDING, None)) is None:
+        return gate_up.shape, down.shape
+    count, hidden, width = sharding.experts, down.shape[1], sharding.width or down.shape[2]
+    return torch.Size((count, width * (1 + layout.gated), hidden)), torch.Size((count, hidden, width))
+
+
 def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **keywords: Any) -> Tensor:
     return experts(
         x,
@@ -87,6 +100,7 @@ def run_stacks(stacks: Stacks, layout: Layout, x: Tensor, ids: Tensor, weights: 
         interleaved=layout.interleaved and not callable(layout.activation),  # a callable splits its own input
         weight_input=layout.weight_input,
         precision=layout.precision,
+        adapter_dropout=layout.adapter_dropout,
         **keywords,
     )
 
@@ -103,16 +117,26 @@ def joined(pairs: list[Adapter]) -> Adapter:
     """The sum of several adapters is one whose rank is the sum of theirs."""
     if len(pairs) == 1:
         return pairs[0]
-    return torch.cat([a for a, _ in pairs], 1), torch.cat([b for _, b in pairs], 2)
+    return torch.cat([math.prod(scale, start=a) for a, _, *scale in pairs], 1), torch.cat(
+        [pair[1] for pair in pairs], 2
+    )
 
 
-def run_experts(module: nn.Module, layout: Layout, x: Tensor, ids: Tensor, weights: Tensor, **pairs: Adapter) -> Tensor:
+def run_experts(
+    module: nn.Module,
+    layout: Layout,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    adapter_dropout: float = 0.0,
+    **pairs: Adapter,
+) -> Tensor:
     """The weighted sum [T,H] of the module's experts that ids [T,k] names for x [T,H]."""
-    if (sharding := getattr(module, SHARDING, None)) is not None:
-        if pairs:
-            raise ValueError(UNSHARDED)
-        return sharding(module, layout, x, ids, weights)
+    if adapter_dropout:
+        layout = layout._replace(adapter_dropout=adapter_dropout)
     if (adapter := getattr(module, ADAPTER, None)) is not None:
         for name, pair in adapter(x).items():
             pairs[name] = joined([pairs[name], pair]) if name in pairs else pair
+    if (sharding := getattr(module, SHARDING, None)) is not None:
+        return sharding(module, layout, x, ids, weights, **pairs)
     return run_stacks(stacks_of(module, layout), layout, x, ids, weights, **pairs)
