@@ -101,7 +101,22 @@ def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.
 
 @gluon.jit(do_not_specialize=["offsets", "groups"])
 def hopper_gemm_kernel(
-    a, b, low, factor, order, bias, left, right, activated, offsets, groups, M, N, K, FORM: gl.constexpr, ACT: gl.constexpr
+    a,
+    b,
+    low,
+    factor,
+    order,
+    bias,
+    left,
+    right,
+    activated,
+    offsets,
+    groups,
+    M,
+    N,
+    K,
+    FORM: gl.constexpr,
+    ACT: gl.constexpr,
 ):
     """`ragged_rows_kernel` or `ragged_reduction_kernel` for 16-bit operands, with one program a processor."""
     DTYPE: gl.constexpr = activated.dtype if left is None else left.dtype

@@ -1,5 +1,7 @@
 """The warps that fill the ring. They also convert the scales, which takes any alignment and spares the other warps."""
 
+import os
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
@@ -10,8 +12,7 @@ from anymoe.kernels.gemm.hopper.ring import barrier
 from anymoe.kernels.packed.dequantize import factors
 from anymoe.kernels.packed.hopper.ring import RANKS, advance, columns, read_tile
 
-import os
-PREFETCH = gl.constexpr(int(os.environ.get('PREFETCH', 1)))
+PREFETCH = gl.constexpr(int(os.environ.get("PREFETCH", 1)))
 
 
 @gluon.jit
@@ -54,7 +55,9 @@ def _prefetch_scales(scales, entry, FORM: gl.constexpr, HOW: gl.constexpr, ACT: 
     thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     cols, inside = columns(thread % 2 * 64, 2 * entry[3] + thread // 2, FORM.N, ACT)
     size = gl.where(inside & (thread < 4), 8 * BLOCKS * scales.dtype.element_ty.primitive_bitwidth, 0)
-    ASM: gl.constexpr = "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
+    ASM: gl.constexpr = (
+        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
+    )
     operands = [(scales + (at(entry[0], FORM.N) + cols) * BLOCKS).to(gl.int64), size]
     gl.inline_asm_elementwise(ASM, "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
 

@@ -14,7 +14,6 @@ from anymoe.kernels.packed.hopper.storing import store
 from anymoe.kernels.packed.order import dealt, shuffled, undealt
 
 
-
 @triton.constexpr_function
 def _held(planes: int, across: bool, deals: int) -> gl.DistributedLinearLayout:
     """Who reads which of a stage's words, so that each thread decodes just its own part of the left operand.
