@@ -51,7 +51,7 @@ def main(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     tokens, results, base = read_windows(model, text, windows, context), {}, None
-    for format in (None, "fp8_block", "nvfp4", "mxfp4"):
+    for format in (None, "fp8_block", "mxfp8", "int4", "nvfp4", "mxfp4"):
         predicted = predict(model, format, tokens, device, dtype)
         base = predicted if base is None else base
         results[format or "bf16"] = {

@@ -18,6 +18,9 @@ DEPTH, KEYS = 32, 1_000_000  # in any JSON file
 FIELDS = 50_000  # values that transformers copies over and over: a config's, apart from its list of quantized layers
 FILES = 10_000  # in an index
 HEADER_BYTES, HEADER_SHARE = 4 * MIB, 16  # a safetensors file's header may be this long, or this part of the file
+# All of a checkpoint's files may hold so many tensors for each weight of the model and so many more, and their headers
+# HEADER_BYTES and so many bytes for each of those.
+PER_WEIGHT, SPARE_TENSORS, PER_TENSOR = 8, 1 << 14, 256
 
 # By the keys that families use for them. transformers builds lists of these lengths as it reads a config.
 _MOST = {
@@ -26,6 +29,7 @@ _MOST = {
     re.compile(r"(hidden|intermediate|latent|^vocab)_size$|head_dim$|^d_model$"): 1 << 24,
 }
 _POSITIVE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_DAMAGED = "is a damaged or incomplete file, or not a safetensors file"
 
 
 def read_bytes(path: Path, most: int) -> bytes:
@@ -96,15 +100,19 @@ def _integers(config: dict[str, Any]) -> Iterator[tuple[str, int]]:
                 yield key, item
 
 
-def open_safetensors(path: str | os.PathLike[str]) -> Any:
-    """Reads the header alone, and sees that the file holds just the bytes that it describes."""
-
-    damaged = f"{path} is a damaged or incomplete file, or not a safetensors file"
+def header_size(path: str | os.PathLike[str]) -> int:
+    """Of a safetensors file."""
     with open(path, "rb") as file:
         size, most = int.from_bytes(file.read(8), "little"), max(HEADER_BYTES, os.path.getsize(path) // HEADER_SHARE)
     if size > most:
-        raise OSError(f"{damaged}: its header claims {size:,} bytes, but must have at most {most:,}")
+        raise OSError(f"{path} {_DAMAGED}: its header claims {size:,} bytes, but must have at most {most:,}")
+    return size
+
+
+def open_safetensors(path: str | os.PathLike[str]) -> Any:
+    """Reads the header alone, and sees that the file holds just the bytes that it describes."""
+    header_size(path)
     try:
         return safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
-        raise OSError(f"{damaged}: {error}") from error
+        raise OSError(f"{path} {_DAMAGED}: {error}") from error

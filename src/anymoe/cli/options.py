@@ -10,7 +10,8 @@ import typer
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")]
 Quantize = Annotated[
-    Literal["nvfp4", "mxfp4", "fp8_block"] | None, typer.Option(help="Pack a 16-bit model's experts while it loads.")
+    Literal["nvfp4", "mxfp4", "int4", "fp8_block", "mxfp8"] | None,
+    typer.Option(help="Pack a 16-bit model's experts while it loads."),
 ]
 Adapters = Annotated[
     Path | None,

@@ -20,7 +20,7 @@ from anymoe.formats import Packed
 from anymoe.models.checkpoint.assemble import Assembly
 from anymoe.models.checkpoint.files import list_weights
 from anymoe.models.checkpoint.manifest import HIDDEN, Manifest
-from anymoe.models.checkpoint.schemes import SCHEMES, UNUSED_KEYS
+from anymoe.models.checkpoint.schemes import UNUSED_KEYS, Scheme
 from anymoe.models.interface import NAME, on_anymoe, on_interface
 from anymoe.models.private import (
     IGNORED_IF_STORED,
@@ -40,7 +40,7 @@ _PROXY = "_anymoe_proxy_"  # begins the name of the buffer that stands for an as
 @dataclass
 class PackedConfig(QuantizationConfigMixin):
     quant_method: Any = NAME
-    scheme: str | None = None  # the files'
+    scheme: Scheme | None = None  # the files'
     quantize: str | None = None
 
 
@@ -89,7 +89,7 @@ class Quantizer(InformedQuantizer):
         (model, paths, device_map), config = vars(self).pop("loading"), self.quantization_config
         if not paths[0].endswith(".safetensors"):
             raise ValueError(f"{paths[0]} is pickled, but packing or sharding while loading needs safetensors")
-        weights = list_weights(paths, SCHEMES.get(config.scheme or ""))
+        weights = list_weights(paths, config.scheme)
         try:
             self.manifest = Manifest(model, weights, weight_conversions, config.quantize)
         except ValueError as error:
@@ -138,6 +138,7 @@ class Quantizer(InformedQuantizer):
     def fill(self, model: nn.Module, shard: Callable[[Callable[..., Any]], Any] | None) -> None:
         """Read the assemblies. `shard` is given a reader, and takes over the experts."""
         assert self.manifest
+        self.manifest.check_biases()
         assemblies, self.manifest = self.manifest.assemblies.values(), None  # the model keeps us, but no files
         proxies = {(a.module, a.attribute): (a, a.module.get_buffer(_PROXY + a.attribute)) for a in assemblies}
         for module, attribute in proxies:

@@ -13,7 +13,20 @@ import anymoe
 MODELOPT, COMPRESSED, FP8 = "nvfp4-modelopt", "nvfp4-compressed-tensors", "fp8-block"
 EXPERTS = "model.layers.0.mlp.experts"
 UP, QUERY = f"{EXPERTS}.2.up_proj.weight", "model.layers.0.self_attn.q_proj.weight"
-INT4 = {"config_groups": {"0": {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}}}}
+AWQ, INT4 = "int4-awq", "int4-compressed-tensors"
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "INT4_AWQ"}},
+}
+
+
+def integers(**changes):
+    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128} | changes
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"0": {"weights": weights}},
+    }
 
 
 @pytest.fixture
@@ -28,21 +41,33 @@ def bytes_of(value, *shape, dtype=torch.float8_e4m3fn):
 @pytest.mark.parametrize(
     ("saved", "named"),
     [
-        ({"quant_method": "awq"}, "awq"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        (CONFIGS["awq"] | {"version": "GEMV"}, "version GEMV"),
+        (CONFIGS["gptq"] | {"desc_act": True}, "desc_act True"),
+        (CONFIGS["gptq"] | {"dynamic": {"+:.*attn.*": {"bits": 8}}}, "bits 8"),
+        (CONFIGS["gptq"] | {"checkpoint_format": "marlin"}, "checkpoint_format marlin"),
+        (CONFIGS["gptq"] | {"group_size": 16}, "group_size 16"),
+        (CONFIGS["quark"] | {"algo_config": [{"name": "rotation"}]}, "the algorithm rotation"),
+        (CONFIGS["quark"] | {"global_quant_config": {"weight": {"dtype": "int4"}}}, "dtype int4"),
+        (CONFIGS["fp8"] | MIXED, "quant_algo INT4_AWQ"),
+        (MIXED, "quant_algo INT4_AWQ"),
         ({"quant_method": "anymoe"}, "anymoe"),
         ({"bits": 4}, "an unnamed method"),
         (CONFIGS["modelopt"] | {"quant_algo": "NVFP4_AWQ"}, "modelopt (quant_algo NVFP4_AWQ"),
         (CONFIGS["modelopt"] | {"group_size": 32}, "group_size 32"),
-        (CONFIGS["fp8"] | {"weight_block_size": None}, "weight_block_size None"),
+        (CONFIGS["fp8"] | {"weight_block_size": [128]}, "weight_block_size [128]"),
         (CONFIGS["fp8"] | {"fmt": "e5m2"}, "fmt e5m2"),
-        (CONFIGS["compressed"] | INT4 | {"format": "pack-quantized"}, "pack-quantized, 4-bit int by group"),
+        (integers(num_bits=8), "pack-quantized, 8-bit int by group"),
+        (integers(actorder="group"), "actorder group"),
         (CONFIGS["compressed"] | {"transform_config": {"config_groups": {"R1": {}}}}, "transform_config"),
     ],
 )
 def test_an_unknown_scheme_is_refused_before_the_weights_are_read(tiny_config, tmp_path, saved, named):
     tiny_config("mixtral").save_pretrained(tmp_path)
     edit_config(tmp_path, quantization_config=saved)
-    with pytest.raises(ValueError, match=r"is quantized with .* but anymoe reads only") as error:
+    with pytest.raises(
+        ValueError, match=r"is quantized with .* but anymoe reads only.* made from, with quantize="
+    ) as error:
         anymoe.load(tmp_path)
     assert named in str(error.value)
 
@@ -68,6 +93,16 @@ def test_an_unknown_scheme_is_refused_before_the_weights_are_read(tiny_config, t
         (FP8, invent("fp8", f"{EXPERTS}.4.up_proj.weight", (48, 160))[0], "experts.4.up_proj.weight, for which the 4"),
         (MODELOPT, {"model.layers.0.self_attn.q_proj.pre_quant_scale": torch.ones(160)}, "q_proj.pre_quant_scale"),
         (COMPRESSED, {f"{UP}_g_idx": torch.arange(160) % 10}, "_g_idx"),  # columns that share a scale lie apart
+        (INT4, {f"{UP}_packed": None}, f"lacks {UP}_packed,"),
+        (INT4, {f"{UP}_scale": torch.ones(64, 10)}, f"{UP}_scale is [64, 10] and must be [64, 5]"),
+        (INT4, {f"{UP}_g_idx": torch.arange(160) % 5}, f"{UP}_g_idx puts columns that lie apart"),
+        (INT4, {f"{UP}_zero_point": torch.zeros(8, 5).int()}, "zero points other than 8, but the config says"),
+        (AWQ, {QUERY.replace("weight", "qzeros"): None}, "lacks model.layers.0.self_attn.q_proj.qzeros,"),
+        (AWQ, {QUERY.replace("weight", "qweight"): torch.zeros(32, 128).int()}, "[32, 128] and must be [256, 16]"),
+        (AWQ, {QUERY: torch.zeros(128, 256)}, f"has {QUERY}, which anymoe cannot apply"),
+        (AWQ, {QUERY.replace("weight", "bias"): torch.ones(128)}, "is not zero, but the model's layer has no bias"),
+        (FP8, {f"{UP}_scale": torch.ones(1)}, f"has {UP}_scale_inv, which anymoe cannot apply"),
+        (FP8, {f"{UP}_scale_inv": torch.ones(48, 5)}, "[48, 5] and must be [1, 2]"),  # MXFP8's shape, in floats
         (MODELOPT, {f"{UP}_scale": bytes_of(0x7F, 48, 10)}, f"{UP} in "),
         (COMPRESSED, {f"{UP}_global_scale": torch.zeros(1)}, "global_scales holds NaN or infinity"),
     ],
@@ -104,7 +139,7 @@ def test_modelopts_file_beside_unquantized_weights(tiny, tmp_path):
     file = tmp_path / "hf_quant_config.json"
     file.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
     anymoe.load(tmp_path)
-    for text, error in (('{"quantization": {"quant_algo": "FP8"}}', ValueError), ('{"quantization": 4}', OSError)):
+    for text, error in (('{"quantization": {"quant_algo": "INT8"}}', ValueError), ('{"quantization": 4}', OSError)):
         file.write_text(text)
         with pytest.raises(error, match=file.name):
             anymoe.load(tmp_path)
@@ -121,8 +156,8 @@ def test_packed_weights_that_no_config_declares(sample, quantize):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"quantize": "int4"}, "quantize is 'int4', but must be one of nvfp4, mxfp4, fp8_block"),
-        ({"quantize": "nvfp4"}, "already in block FP8"),
+        ({"quantize": "int8"}, "quantize is 'int8', but must be one of nvfp4, mxfp4, int4, fp8_block, mxfp8"),
+        ({"quantize": "nvfp4"}, "already in fp8_block, so quantize='nvfp4' must be left out"),
         ({"quantization_config": transformers.FineGrainedFP8Config()}, "quantization_config is given"),
         ({"dtype": torch.float64}, "dtype is torch.float64"),
         ({"device_map": {"": "disk"}}, "cannot be offloaded"),

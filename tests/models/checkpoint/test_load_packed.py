@@ -18,6 +18,7 @@ from anymoe.nn.stacks import find_stacks, stacks_of
 
 TOKENS = torch.arange(3, 19).view(2, 8)
 FORMATS = {"nvfp4-modelopt": "nvfp4", "nvfp4-compressed-tensors": "nvfp4", "fp8-block": "fp8_block"}
+FORMATS |= {"int4-awq": "int4", "int4-compressed-tensors": "int4", "mixed-modelopt": "nvfp4"}
 WIDE = {"hidden_size": 64, "intermediate_size": 32}
 LINEAR = r"experts|_linear|self_attn.*proj|shared_expert"
 EXPERTS = "model.layers.0.mlp.experts"
@@ -56,7 +57,7 @@ def test_the_makers_samples(tmp_path, name):
     model = load(SAMPLES / name)
     assert_same_logits(model, stock(decode_sample(SAMPLES / name, tmp_path)))
     assert formats(model) == [FORMATS[name]] * 2
-    assert linears(model) == (set() if "compressed" in name else {"q_proj", "k_proj", "v_proj", "o_proj"})
+    assert linears(model) == (set() if name == "nvfp4-compressed-tensors" else {"q_proj", "k_proj", "v_proj", "o_proj"})
     assert not any(module.training for module in model.modules())
 
 
@@ -225,7 +226,14 @@ def test_fp8_bytes_are_e4m3fn_under_every_type_of_scale(tiny, tmp_path, scale):
 
 
 @pytest.mark.parametrize(
-    ("family", "format"), [("mixtral", "nvfp4"), ("gpt_oss", "mxfp4"), ("granitemoe", "fp8_block")]
+    ("family", "format"),
+    [
+        ("mixtral", "nvfp4"),
+        ("gpt_oss", "mxfp4"),
+        ("granitemoe", "fp8_block"),
+        ("llama4_text", "int4"),
+        ("mixtral", "mxfp8"),
+    ],
 )
 def test_quantize_packs_the_experts_alone(device, tiny, tmp_path, family, format):
     saved = tiny(family, **WIDE)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import anymoe
 import ranks
-from anymoe.models.checkpoint.files import Weight
+from anymoe.models.checkpoint.weight import Weight
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = torch.arange(3, 19).view(2, 8)

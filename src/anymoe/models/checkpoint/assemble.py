@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from anymoe.formats import Packed, pack
-from anymoe.models.checkpoint.files import Weight, dense
+from anymoe.models.checkpoint.weight import Storage, Weight, dense
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.\w+\.weight$)")  # the expert's, in "layers.3.experts.7.w1.weight"
 # transformers' conversions that we know to move whole rows, with the dimensions that they do it along.
@@ -34,7 +34,7 @@ class Assembly:
     module: nn.Module
     blank: Tensor  # the model's own parameter, on the meta device
     transposed: bool = False  # whether that is [E,K,N]
-    format: str | None = None  # None leaves it in the model's dtype
+    storage: Storage | None = None  # None leaves it in the model's dtype
     parts: int = 1  # gate and up may be stored apart
     order: Tensor | None = None  # the stored row for each of the model's, if they differ
     sources: dict[tuple[int, int], _Matrix] = field(default_factory=dict)  # by expert and part
@@ -42,6 +42,10 @@ class Assembly:
     @property
     def attribute(self) -> str:
         return self.name.rpartition(".")[2]
+
+    @property
+    def format(self) -> str | None:
+        return self.storage.format if self.storage else None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -81,8 +85,8 @@ class Assembly:
     def empty(self, count: int | None = None, device: torch.device | str = "meta") -> Tensor | Packed:
         """Room for `count` experts, or all, as the module will hold them. A `Packed` is filled through its buffers."""
         E, N, K = self.shape
-        if self.format:
-            return pack(torch.empty(count or E, N, K, device="meta"), self.format).to_empty(device=device)
+        if self.storage:
+            return self.storage.blank(count or E, N, K).to_empty(device=device)
         return self.blank.new_empty(count or E, *self.blank.shape[1:], device=device)
 
     def read(self, experts: slice, device: torch.device) -> Tensor | Packed:

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 
 from anymoe.limits import FIELDS, SETTINGS, read_model_config
 from anymoe.models.checkpoint.folder import Folder, blaming, check_name
+from anymoe.models.checkpoint.schemes import ADVICE
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
 from anymoe.shapes import TOP_K_KEYS
@@ -39,10 +40,14 @@ def read_config(folder: Folder, arguments: dict[str, Any]) -> PreTrainedConfig:
         path = folder.find("config.json")
     except OSError as error:
         raise OSError(f"{unread}: {error}") from error
+    if not path and not arguments.get("gguf_file"):
+        refuse_gguf(folder)
     if not path and folder.local:
         raise FileNotFoundError(f"{folder.source} has no config.json, so it is not a transformers checkpoint")
     stored = read_model_config(path) if path else {}
     others = stored.get("configuration_files", [])  # transformers may prefer one
+    if not (others or overrides.get("trust_remote_code") or "model_type" in overrides):
+        _check_model_type(folder.name("config.json"), stored)
     for name in others if isinstance(others, list) else [others]:
         if other := folder.find(check_name(name, (".json",), folder.name("config.json"))):
             read_model_config(other)
@@ -58,6 +63,28 @@ def read_config(folder: Folder, arguments: dict[str, Any]) -> PreTrainedConfig:
     if held:
         config.quantization_config = held
     return config
+
+
+def refuse_gguf(folder: Folder) -> None:
+    """For a folder or a hub name that has no config, or no weights that we read."""
+    if any(Path(folder.name("")).glob("*.gguf")) if folder.local else "gguf" in folder.source.lower():
+        raise FileNotFoundError(
+            f"{folder.source} lacks config.json or safetensors weights, and anymoe does not read GGUF: {ADVICE}"
+        )
+
+
+def _check_model_type(path: str, stored: dict[str, Any]) -> None:
+    if not isinstance(kind := stored.get("model_type"), str) or kind in transformers.CONFIG_MAPPING:
+        return
+    ways = ["upgrade transformers, if a later release has it"]
+    names = stored.get("architectures")
+    saved = getattr(transformers, str(names[0]), None) if isinstance(names, list) and names else None
+    if known := getattr(saved, "config_class", None):
+        ways.insert(0, f"pass config=transformers.{known.__name__}.from_pretrained(name), as it has that architecture")
+    if stored.get("auto_map"):
+        ways.append("pass trust_remote_code=True, if the checkpoint's own code uses transformers' experts interface")
+    lacking = f"{path} has the model_type {kind!r}, which transformers {transformers.__version__} lacks"
+    raise ValueError(f"{lacking}: {'; or '.join(ways)}")
 
 
 def unquantized(config: PreTrainedConfig) -> PreTrainedConfig:

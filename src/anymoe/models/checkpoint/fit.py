@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from anymoe.models.checkpoint.files import Weight
 from anymoe.models.checkpoint.schemes import UNUSED_KEYS
+from anymoe.models.checkpoint.weight import Weight
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
 from anymoe.models.private import (
@@ -29,7 +29,7 @@ from anymoe.models.private import (
 )
 from anymoe.nn.stacks import ADAPTER
 
-_QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|zero_point|g_idx)$")
+_QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|qzeros|zero_point|g_idx)$")
 _LEARNED = re.compile(r"[._](weight|bias|proj)$")  # unlike the buffers and notes that tools leave in files
 _LAYER = re.compile(r"(.*?)\.(\d+)\.")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
@@ -104,7 +104,8 @@ def check_fit(source: str, model: Any, weights: list[Weight], key_mapping: Any, 
         if copied in shapes:
             shapes.setdefault(original, None)
     tied = {copied for copied, original in model.all_tied_weights_keys.items() if original in shapes}
-    unexpected = [target for target in groups if target not in find.state]
+    spare = {weight.name for weight in gptq_biases(weights)}
+    unexpected = [key for key, group in groups.items() if key not in find.state and group[0][0].name not in spare]
     by_design = [*(getattr(model, IGNORED_IF_STORED) or ()), *[UNUSED_KEYS] * bool(weights[0].scheme)]
     unexpected = _except(unexpected, by_design)
     report = {
@@ -118,6 +119,14 @@ def check_fit(source: str, model: Any, weights: list[Weight], key_mapping: Any, 
         ],
     }
     check_report(source, report, {target: _file(group) for target, group in groups.items()})
+
+
+def gptq_biases(weights: list[Weight]) -> list[Weight]:
+    """Some GPTQ tools give a bias of zeros to every layer that has none."""
+    if not ((scheme := weights[0].scheme) and scheme.has_qweights):
+        return []
+    names = {weight.name.removesuffix("weight") + "bias" for weight in weights if ".qweight" in weight.entries}
+    return [weight for weight in weights if weight.name in names]
 
 
 def _converted(model: Any, target: str, needed: torch.Size, group: _Group, known: dict[Any, Any]) -> dict[str, Any]:

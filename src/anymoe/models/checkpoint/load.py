@@ -11,12 +11,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from anymoe.formats.codes import find_format
-from anymoe.limits import open_safetensors
-from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config, unquantized
-from anymoe.models.checkpoint.files import Weight, list_weights
+from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config, refuse_gguf, unquantized
+from anymoe.models.checkpoint.files import gather_weights, list_weights
 from anymoe.models.checkpoint.fit import Destinations, check_fit, check_report
 from anymoe.models.checkpoint.folder import HUB_ARGUMENTS, Folder, blaming
-from anymoe.models.checkpoint.schemes import SCHEMES, declared, find_scheme, read_modelopt_file
+from anymoe.models.checkpoint.hub import fetch_headers
+from anymoe.models.checkpoint.manifest import Manifest
+from anymoe.models.checkpoint.room import Room
+from anymoe.models.checkpoint.schemes import Scheme, declared, find_scheme, read_modelopt_file
+from anymoe.models.checkpoint.weight import Weight
 from anymoe.models.lora.folder import CONFIG, check_lora, load_lora
 from anymoe.models.patch import patch
 from anymoe.models.private import get_model_conversion_mapping
@@ -24,7 +27,7 @@ from anymoe.models.quantizer import PackedConfig
 from anymoe.nn.adapters import read_adapters
 from anymoe.nn.stacks import ADAPTER
 
-_EXPANDED = {"fp8": "block FP8", "mxfp4": "MXFP4"}  # the methods that transformers can expand, and their tensors' names
+_EXPANDED = ("fp8", "mxfp4")  # the methods that transformers can expand
 # These make transformers read or cut the experts itself.
 _RIVAL_ARGUMENTS = ("quantization_config", "distributed_config", "tp_plan", "tp_size", "device_mesh", "gguf_file")
 
@@ -38,11 +41,11 @@ def load(
 ) -> PreTrainedModel:
     """A model from the Hugging Face hub or a folder, as the class that saved it, with its experts on anymoe.
 
-    NVFP4, MXFP4 and block FP8 weights stay packed. Pickled weights need `use_safetensors=False`, and the checkpoint's
+    FP4, INT4 and FP8 weights stay packed. Pickled weights need `use_safetensors=False`, and the checkpoint's
     own code needs `trust_remote_code=True`. A LoRA folder of PEFT's gives a `PeftModel` over the model that it names.
 
     Args:
-        quantize: "nvfp4", "mxfp4" or "fp8_block" packs an unquantized model's experts as they are read.
+        quantize: "nvfp4", "mxfp4", "int4", "fp8_block" or "mxfp8" packs a 16-bit model's experts as they are read.
         mesh: leave the model as `anymoe.parallel.shard_experts` would, whose keywords may be given too. Each rank
             keeps only its share as it reads.
 
@@ -71,7 +74,7 @@ def load(
     if adapted and not folder.find("config.json"):
         return _load_with_lora(folder, quantize=quantize, mesh=mesh, **from_pretrained_arguments)
     config = read_config(folder, arguments)
-    scheme, expands = _read_scheme(folder, config, quantize, arguments)
+    scheme, expands = _read_scheme(folder, config, arguments)
     loader, empty = build_empty(folder.name("config.json"), config, arguments["trust_remote_code"])
     if arguments.get("generation_config") is None:
         check_generation_config(folder)
@@ -79,14 +82,17 @@ def load(
     if ours := bool((scheme and not expands) or quantize or shard):
         if adapted:  # transformers would add the adapter before the experts are there
             raise ValueError(f"{source} holds a model and {CONFIG}, but to pack or shard it they need a folder each")
-        packing = PackedConfig(scheme=scheme, quantize=None if scheme else quantize)
+        packing = PackedConfig(scheme=scheme, quantize=quantize)
         arguments = _through_quantizer(config, packing, arguments)
 
-    # All that the headers can tell is checked before any weights are read.
-    weights = [] if given.get("gguf_file") else _check_weights(folder, config, empty, scheme, ours, given)
+    # So is all that the headers can tell: first those on the hub, and then those of the files that are read.
+    weights = []
+    if not given.get("gguf_file"):
+        _check_before_download(folder, config, empty, scheme, ours, given, quantize)
+        weights = _check_weights(folder, config, empty, scheme, ours, given)
     if weights:
         arguments |= {"force_download": False}  # they are fresh
-    adapters = _find_adapters(empty, weights, given.get("key_mapping"))
+    adapters = _adapters_among(empty, weights, given.get("key_mapping"))
     if adapters and shard:
         raise ValueError(f"{source} holds adapters, but sharded experts can have none: leave out mesh")
     model, report = _from_pretrained(loader, folder, arguments)
@@ -99,7 +105,7 @@ def load(
     if not shard:
         patch(model)
     if adapters:
-        read_adapters(model, adapters, source, freeze=True)
+        read_adapters(model, {key: (w.codes.file, w.name) for key, w in adapters.items()}, source, freeze=True)
     return model
 
 
@@ -117,35 +123,64 @@ def _of_adapter(key: str) -> bool:
     return key.split(".")[-2:-1] == [ADAPTER] and key.endswith(("_a", "_b", ".scale"))
 
 
-def _find_adapters(empty: Any, weights: list[Weight], key_mapping: Any) -> dict[str, tuple[Any, str]]:
-    """What `add_adapters` made and `save_pretrained` wrote among the weights, as `read_adapters` takes it."""
-    paths = {weight.name: next(iter(weight.entries.values())).path for weight in weights if _of_adapter(weight.name)}
-    if not (paths := {name: path for name, path in paths.items() if str(path).endswith(".safetensors")}):
+def _adapters_among(empty: Any, weights: list[Weight], key_mapping: Any) -> dict[str, Weight]:
+    """What `add_adapters` made and `save_pretrained` wrote among the weights, by name in the model."""
+    if not (found := [w for w in weights if _of_adapter(w.name) and w.codes.path.endswith(".safetensors")]):
         return {}
     find = Destinations(empty, get_model_conversion_mapping(empty, key_mapping), False)
-    opened = functools.cache(open_safetensors)
-    return {key: (opened(path), name) for name, path in paths.items() if (key := find(name).target) not in find.state}
+    return {key: weight for weight in found if (key := find(weight.name).target) not in find.state}
+
+
+def _check_before_download(
+    folder: Folder,
+    config: PreTrainedConfig,
+    empty: Any,
+    scheme: Scheme | None,
+    ours: bool,
+    arguments: dict[str, Any],
+    quantize: str | None,
+) -> None:
+    if folder.local:
+        return
+    named, extra = getattr(config, "transformers_weights", None), getattr(type(config), "extra_files", ())
+    cut, key_mapping = _cut(folder, config, arguments), arguments.get("key_mapping")
+    if not (weights := gather_weights(fetch_headers(folder, arguments, named, extra, Room(empty, cut)), scheme)):
+        return
+    _check_fit(folder, empty, weights, key_mapping, ours, cut)
+    if ours:
+        try:
+            Manifest(empty, weights, get_model_conversion_mapping(empty, key_mapping), quantize)
+        except ValueError as error:
+            raise ValueError(f"{folder.source} {error}") from None
 
 
 def _check_weights(
-    folder: Folder, config: PreTrainedConfig, empty: Any, scheme: str | None, ours: bool, arguments: dict[str, Any]
+    folder: Folder, config: PreTrainedConfig, empty: Any, scheme: Scheme | None, ours: bool, arguments: dict[str, Any]
 ) -> list[Weight]:
     """Returns them. If there are none, transformers says which files it looked for."""
     paths, index = folder.weights(arguments, getattr(config, "transformers_weights", None))
+    if not paths:
+        refuse_gguf(folder)
     if not paths or (not paths[0].endswith(".safetensors") and arguments.get("weights_only") is False):
         return []
     extra = [str(path) for path in map(folder.find, getattr(type(config), "extra_files", ())) if path]
-    if not (weights := list_weights(paths + extra, SCHEMES.get(scheme or ""), index)):
+    cut = _cut(folder, config, arguments)
+    if not (weights := list_weights(paths + extra, scheme, index, Room(empty, cut))):
         raise OSError(f"{paths[0]} holds no tensors, but must hold the model's weights")
-    cut = "num_hidden_layers" in arguments or _cut(folder, config)
-    adapters = {name for _, name in _find_adapters(empty, weights, arguments.get("key_mapping")).values()}
-    plain = [weight for weight in weights if weight.name not in adapters] or weights
-    check_fit(folder.source, empty, plain, arguments.get("key_mapping"), ours=ours, cut=cut)
+    _check_fit(folder, empty, weights, arguments.get("key_mapping"), ours, cut)
     return weights
 
 
-def _cut(folder: Folder, config: PreTrainedConfig) -> bool:
+def _check_fit(folder: Folder, empty: Any, weights: list[Weight], key_mapping: Any, ours: bool, cut: bool) -> None:
+    adapters = {weight.name for weight in _adapters_among(empty, weights, key_mapping).values()}
+    plain = [weight for weight in weights if weight.name not in adapters] or weights
+    check_fit(folder.source, empty, plain, key_mapping, ours=ours, cut=cut)
+
+
+def _cut(folder: Folder, config: PreTrainedConfig, arguments: dict[str, Any]) -> bool:
     """Whether the caller's arguments, or a config of their own, ask for fewer layers than config.json has."""
+    if "num_hidden_layers" in arguments:
+        return True
     saved = folder.read("config.json") or {}
     text = saved["text_config"] if isinstance(saved.get("text_config"), dict) else saved
     layers, wanted = text.get("num_hidden_layers"), getattr(config.get_text_config(), "num_hidden_layers", None)
@@ -196,9 +231,7 @@ def _from_pretrained(loader: Any, folder: Folder, arguments: dict[str, Any]) -> 
     return model, report
 
 
-def _read_scheme(
-    folder: Folder, config: PreTrainedConfig, quantize: str | None, arguments: dict[str, Any]
-) -> tuple[str | None, bool]:
+def _read_scheme(folder: Folder, config: PreTrainedConfig, arguments: dict[str, Any]) -> tuple[Scheme | None, bool]:
     """How the files are packed, and whether the caller has asked transformers to expand them."""
     with blaming(named := folder.name("config.json")):
         saved = declared(config)
@@ -211,8 +244,5 @@ def _read_scheme(
             getattr(arguments.get("quantization_config"), "dequantize", False)
             and saved.get("quant_method") in _EXPANDED
         ):
-            return _EXPANDED[saved["quant_method"]], True
-        scheme = find_scheme(saved)
-    if quantize not in (None, SCHEMES[scheme].format):
-        raise ValueError(f"quantize is {quantize!r}, but must be left out: {folder.source} is already in {scheme}")
-    return scheme, False
+            return Scheme(saved["quant_method"]), True
+        return find_scheme(saved), False

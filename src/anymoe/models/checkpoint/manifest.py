@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from anymoe.formats.codes import FORMATS
 from anymoe.models.checkpoint.assemble import Assembly, expert_number
-from anymoe.models.checkpoint.files import Weight
-from anymoe.models.checkpoint.fit import Destination, Destinations
+from anymoe.models.checkpoint.fit import Destination, Destinations, gptq_biases
+from anymoe.models.checkpoint.weight import Storage, Weight
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
 
@@ -23,6 +23,7 @@ class Manifest:
         assemblies: what we read, by name in the model: all experts, and the quantized `nn.Linear`s.
         decoded: the other quantized weights, by name in the model. transformers loads them, and asks for their values.
         renamed: what transformers is to see in place of some keys of the files.
+        spare_biases: those that the model has no place for, beside weights that it has.
         shapes: of all that transformers loads.
     """
 
@@ -47,13 +48,26 @@ class Manifest:
                 others[destination.target].append((weight, destination))
             elif weight.quantized:  # of a layer that the model leaves out, such as DeepSeek's for drafting tokens
                 self._show(weight)
+        used = {weight.name for assembly in self.assemblies.values() for weight, _ in assembly.sources.values()}
+        used |= {weight.name for group in others.values() for weight, _ in group}
+        spare = (bias for bias in gptq_biases(weights) if bias.name not in used)
+        self.spare_biases = [bias for bias in spare if bias.name.removesuffix("bias") + "weight" in used]
+        for bias in self.spare_biases:
+            self._hide(bias)
         for target, group in others.items():
             if self._state[target].is_floating_point() and any(weight.quantized for weight, _ in group):
                 self._add_other(target, group)
         for assembly in self.assemblies.values():
             assembly.check_complete()
-            assembly.format = _format(assembly, quantize)
+            assembly.storage = _storage(assembly, None if weights[0].scheme else quantize)
+        if quantize and weights[0].scheme:
+            self._check_already(quantize)
         self.shapes = {key: tensor.shape for key, tensor in self._state.items() if key not in self.assemblies}
+
+    def check_biases(self) -> None:
+        for entry in (bias.codes for bias in self.spare_biases):
+            if entry.read().any():
+                raise ValueError(f"{entry.key} in {entry.path} is not zero, but the model's layer has no bias")
 
     def decode(self, target: str) -> dict[str, Tensor]:
         """The values that transformers would have for `target`, and any split from it, were they not quantized."""
@@ -63,6 +77,14 @@ class Manifest:
         for weight, destination in group:
             converter.add_tensor(target, weight.name, destination.pattern, weight.decode)
         return converter.convert(target, model=self._model, config=self._model.config)
+
+    def _check_already(self, quantize: str) -> None:
+        """Weights are never quantized twice. The experts count, or else all that stays packed."""
+        packed = [assembly for assembly in self.assemblies.values() if assembly.format]
+        formats = {str(a.format) for a in packed if a.blank.ndim == 3} or {str(a.format) for a in packed}
+        if formats != {quantize}:
+            held = f"in {' and '.join(sorted(formats))}" if formats else "quantized, by its config"
+            raise ValueError(f"is already {held}, so quantize={quantize!r} must be left out")
 
     def _add_experts(self, weight: Weight, destination: Destination) -> None:
         target, converter, pattern = destination
@@ -96,16 +118,16 @@ class Manifest:
     def _show(self, weight: Weight) -> None:
         """transformers sees the codes under the weight's own name, and no scales."""
         self._hide(weight)
-        if codes := weight.entries.get(weight.scheme.codes if weight.scheme and weight.quantized else ""):
+        if codes := weight.entries.get(weight.codes_suffix):
             self.renamed[codes.key] = weight.name
 
 
-def _format(assembly: Assembly, quantize: str | None) -> str | None:
-    """A stack has one format, so it is decoded if its maker has left only some of its experts unquantized."""
-    weights = [weight for weight, _ in assembly.sources.values()]
+def _storage(assembly: Assembly, quantize: str | None) -> Storage | None:
+    """A stack has one format, so it is decoded if its maker has not treated all its matrices alike."""
     if not quantize:
-        return weights[0].scheme.format if weights[0].scheme and all(w.quantized for w in weights) else None
+        stored = {weight.storage for weight, _ in assembly.sources.values()}
+        return stored.pop() if len(stored) == 1 else None
     multiple, width = FORMATS[quantize].multiple, assembly.shape[2]
     if width % multiple:
         raise ValueError(f"has rows of {width} in {assembly.name}, but {quantize} needs a multiple of {multiple}")
-    return quantize
+    return Storage(quantize)
