@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from anymoe.activation import Activation
+from anymoe.activation import NAMED, Activation
 from anymoe.limits import read_model_config
 
 
@@ -55,19 +55,34 @@ PRESETS = {
     "granite-1b": Shape(1024, 512, 32, 8, routing=_RENORMALIZED),
 }
 
-TOP_K_KEYS = ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_topk", "moe_k", "top_k_experts")
+TOP_K_KEYS = (
+    "num_experts_per_tok",
+    "experts_per_token",
+    "moe_top_k",
+    "moe_topk",
+    "moe_k",
+    "top_k_experts",
+    "num_experts_per_token",
+)
 # Each family's spelling, the most specific first: `intermediate_size` is often that of the dense layers.
 _KEYS = {
     "experts": ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"),
     "top_k": TOP_K_KEYS,
-    "hidden": ("moe_latent_size", "d_model", "hidden_size"),
+    "hidden": ("moe_latent_size", "routed_expert_hidden_size", "d_model", "hidden_size"),
     "intermediate": ("moe_intermediate_size", "expert_ffn_hidden_size", "intermediate_size", "ffn_hidden_size"),
 }
 _ACTIVATION_KEYS = ("mlp_hidden_act", "hidden_act", "hidden_activation")
 _FUNCTIONS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+_FUNCTIONS["situ"] = "silu"  # no kernel fuses Kimi K3's gate, so one of the same shape stands in for it
+_ALIASES = {
+    "moe_router_activation_func": "scoring_func",
+    "moe_renormalize": "norm_topk_prob",
+    "num_expert_group": "n_group",
+}
 # What some families fix in their code rather than in their config.
 _LIKE = {"gpt_oss": "gpt-oss-20b", "llama4_text": "llama4-maverick", "llama4": "llama4-maverick"}
 _SIGMOID = {"deepseek_v3", "deepseek_v32", "glm4_moe", "nemotron_h", "minimax_m2", "lfm2_moe", "afmoe", "dots1"}
+_SIGMOID |= {"kimi_linear", "minimax_m3_vl", "minimax_m3_vl_text"}
 _UNGATED = {"nemotron_h"}
 
 
@@ -100,17 +115,23 @@ def _size(config: dict[str, Any], keys: tuple[str, ...]) -> int:
     return max(sizes)
 
 
+def _activation(config: dict[str, Any], family: Any) -> Activation:
+    function = next((config[key] for key in _ACTIVATION_KEYS if config.get(key)), "silu")
+    limit = config.get("swiglu_limit") or None
+    if function == "swigluoai" or str(family).startswith("minimax_m3"):  # transformers saves that family's as "silu"
+        usual = NAMED["gpt_oss"]
+        return replace(usual, limit=limit or usual.limit, alpha=config.get("swiglu_alpha") or usual.alpha)
+    return Activation(_FUNCTIONS.get(function, function), family not in _UNGATED, limit)
+
+
 def _read(config: dict[str, Any]) -> Shape:
+    config = {ours: config[theirs] for theirs, ours in _ALIASES.items() if theirs in config} | config
     sizes: dict[str, Any] = {field: _size(config, keys) for field, keys in _KEYS.items()}
     if sizes["top_k"] > sizes["experts"]:
         raise ValueError(f"it chooses {sizes['top_k']} of {sizes['experts']} experts")
     family = config.get("model_type")
     if family in _LIKE:
         return replace(PRESETS[_LIKE[family]], **sizes)
-    function = next((config[key] for key in _ACTIVATION_KEYS if config.get(key)), "silu")
-    activation = Activation(
-        _FUNCTIONS.get(function, function), family not in _UNGATED, config.get("swiglu_limit") or None
-    )
     sigmoid = config.get("scoring_func", "sigmoid" if family in _SIGMOID else "softmax") == "sigmoid"
     routing: dict[str, Any] = {
         "score": "sigmoid" if sigmoid else "softmax",
@@ -123,4 +144,4 @@ def _read(config: dict[str, Any]) -> Shape:
             raise ValueError(f"it chooses {chosen} of {groups} equal groups of {sizes['experts']} experts")
         routing |= {"groups": groups, "top_groups": chosen}
         routing |= {"group_score": "top2" if sigmoid else "max"}
-    return Shape(**sizes, activation=activation, selection_bias=sigmoid, routing=routing)
+    return Shape(**sizes, activation=_activation(config, family), selection_bias=sigmoid, routing=routing)

@@ -32,6 +32,14 @@ CONFIGS["gptq-v2"] = CONFIGS["gptq"] | {"checkpoint_format": "gptq_v2"}
 CONFIGS["gptq-symmetric"] = CONFIGS["gptq"] | {"sym": True}
 CONFIGS["gptq-row"] = CONFIGS["gptq"] | {"group_size": -1, "desc_act": True}
 CONFIGS["gptq-ragged"] = CONFIGS["gptq"] | {"group_size": 128}
+CONFIGS["gptq-v2-auto-round"] = {
+    "quant_method": "auto-round",
+    "packing_format": "auto_round",
+    "bits": 4,
+    "group_size": 32,
+}
+CONFIGS["gptq-auto-round"] = CONFIGS["gptq-v2-auto-round"] | {"packing_format": "auto_round:auto_gptq"}
+CONFIGS["gptq-auto-round"]["extra_config"] = {"lm_head": {"bits": 16, "data_type": "float"}}
 CONFIGS["autofp8"] = {"quant_method": "fp8", "activation_scheme": "static"}
 CONFIGS["modelopt-tensor"] = {"quant_method": "modelopt", "quant_algo": "FP8"}
 CONFIGS["modelopt-row"] = {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}
@@ -181,7 +189,7 @@ def invent_int4(maker, stem, N, K):
     if maker == "awq":
         tensors = {"qweight": words(codes.T, AWQ_ORDER), "qzeros": words(stored.T, AWQ_ORDER)}
     tensors = {stem + key: value for key, value in (tensors | {"scales": scales.T}).items()}
-    return tensors, int4(codes, stored + (maker not in ("awq", "gptq-v2")), scales, group)
+    return tensors, int4(codes, stored + (not maker.startswith(("awq", "gptq-v2"))), scales, group)
 
 
 def compress(model, root, presets):

@@ -47,6 +47,8 @@ def bytes_of(value, *shape, dtype=torch.float8_e4m3fn):
         (CONFIGS["gptq"] | {"dynamic": {"+:.*attn.*": {"bits": 8}}}, "bits 8"),
         (CONFIGS["gptq"] | {"checkpoint_format": "marlin"}, "checkpoint_format marlin"),
         (CONFIGS["gptq"] | {"group_size": 16}, "group_size 16"),
+        (CONFIGS["gptq"] | {"rotation_config": {"block_size": 32}}, "a rotation_config"),
+        (CONFIGS["gptq-auto-round"] | {"extra_config": {"lm_head": {"bits": 2}}}, "bits 2"),
         (CONFIGS["quark"] | {"algo_config": [{"name": "rotation"}]}, "the algorithm rotation"),
         (CONFIGS["quark"] | {"global_quant_config": {"weight": {"dtype": "int4"}}}, "dtype int4"),
         (CONFIGS["fp8"] | MIXED, "quant_algo INT4_AWQ"),

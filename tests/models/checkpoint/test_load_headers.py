@@ -226,6 +226,26 @@ def test_files_that_would_take_long_to_judge(save, refused, tmp_path):
         limits.read_json(file, limits.TOKENIZER)
 
 
+@pytest.mark.parametrize(
+    ("names", "count", "note", "message"),
+    [
+        ("junk.{}.{}", 6_000, 0, "tensors to 18,0"),
+        ("layers.{}.experts.{}.w", 6_000, 0, "tensors to 18,0"),
+        ("junk.{}.{}", 1, 3 << 20, "headers to 9,4"),
+    ],
+)
+def test_the_first_file_past_the_models_needs_is_the_last_one_opened(save, refused, names, count, note, message):
+    folder = save(shards=2)
+    index = json.loads((folder / INDEX).read_text())
+    for n in range(4):
+        header = {names.format(n, i): {"dtype": "U8", "shape": [0], "data_offsets": [0, 0]} for i in range(count)}
+        data = json.dumps(header).encode() + b" " * note
+        (folder / f"more{n}.safetensors").write_bytes(len(data).to_bytes(8, "little") + data if n < 3 else b"damaged")
+        index["weight_map"][names.format(n, 0)] = f"more{n}.safetensors"
+    (folder / INDEX).write_text(json.dumps(index))
+    refused(folder, "more2.safetensors", message, OSError)
+
+
 def test_an_index_or_settings_of_the_wrong_form(save, refused):
     folder = save(shards=2)
     places = json.loads((folder / INDEX).read_text())["weight_map"]

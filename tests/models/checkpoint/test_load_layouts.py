@@ -50,13 +50,12 @@ def test_compressed_tensors_own_writer_and_decoder(tiny, tmp_path, preset, chang
 def test_compressed_tensors_mixed_precision(tiny, tmp_path):
     """The gate and up halves of layer 1 differ in their groups, so their stack is decoded."""
     presets = {
-        r"0\..*w[13]": "MXFP4",
-        r"0\..*w2": "MXFP8",
+        r"layers\.0\..*w[13]": "MXFP4",
+        r"layers\.0\..*w2": "MXFP8",
         r"w1|gate\.": ("W4A16_ASYM", {"group_size": 32}),
         "w[23]|lm_head": ("W4A16", {"group_size": 64}),
         "self_attn": "FP8_DYNAMIC",
     }
-    presets = {rf"layers\.{key}" if key[0] == "0" else key: value for key, value in presets.items()}
     packed, plain = compress(tiny("mixtral", num_hidden_layers=2, **WIDE), tmp_path, presets)
     model = load(packed)
     assert_same_logits(model, stock(plain))
@@ -64,8 +63,11 @@ def test_compressed_tensors_mixed_precision(tiny, tmp_path):
     assert linears(model) == {*ATTENTION, "lm_head"}
     with pytest.raises(ValueError, match="already in int4 and mxfp4 and mxfp8"):
         load(packed, quantize="int4")
-    zeros = "model.layers.1.block_sparse_moe.experts.0.w1.weight_zero_point"
-    packed, _ = compress(tiny("mixtral", num_hidden_layers=2), tmp_path / "b", {"w1": presets[r"w1|gate\."]})
+
+
+def test_zero_points_that_the_config_declares_must_be_there(tiny, tmp_path):
+    zeros = "model.layers.0.block_sparse_moe.experts.0.w1.weight_zero_point"
+    packed, _ = compress(tiny("mixtral"), tmp_path, {"w1": ("W4A16_ASYM", {"group_size": 32})})
     edit_weights(packed, {zeros: None})
     with pytest.raises(ValueError, match=f"lacks {zeros}"):
         load(packed)
@@ -90,6 +92,8 @@ def test_awq_as_compressed_tensors_reads_it():
         ("mixtral", "gptq-symmetric", "int4", {}),
         ("mixtral", "gptq-row", "int4", {}),
         ("mixtral", "gptq-ragged", "int4", {}),
+        ("mixtral", "gptq-auto-round", "int4", {}),
+        ("mixtral", "gptq-v2-auto-round", "int4", {}),
         ("mixtral", "quark", "mxfp4", {}),
         ("mixtral", "mxfp8", "mxfp8", {}),
         ("mixtral", "autofp8", "fp8_block", {}),

@@ -18,7 +18,7 @@ from anymoe.nn.stacks import find_stacks, stacks_of
 
 TOKENS = torch.arange(3, 19).view(2, 8)
 FORMATS = {"nvfp4-modelopt": "nvfp4", "nvfp4-compressed-tensors": "nvfp4", "fp8-block": "fp8_block"}
-FORMATS |= {"int4-awq": "int4", "int4-compressed-tensors": "int4", "mixed-modelopt": "nvfp4"}
+FORMATS |= {"int4-awq": "int4", "int4-gptq": "int4", "int4-compressed-tensors": "int4", "mixed-modelopt": "nvfp4"}
 WIDE = {"hidden_size": 64, "intermediate_size": 32}
 LINEAR = r"experts|_linear|self_attn.*proj|shared_expert"
 EXPERTS = "model.layers.0.mlp.experts"

@@ -1,11 +1,11 @@
-"""`load(..., mesh=)` on two real ranks."""
+"""`load(..., mesh=)` on two real ranks, and every layout of weights there and under PEFT."""
 
 from unittest import mock
 
 import pytest
 import torch
 import transformers
-from models.makers import SAMPLES, quantize
+from models.makers import SAMPLES, compress, quantize, stock
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
@@ -49,16 +49,62 @@ def compare(kind, folder, split, quantize):
 @pytest.mark.parametrize("split", ["experts", "intermediate"])
 @pytest.mark.parametrize(
     ("source", "format"),
-    [("mixtral", None), ("gpt_oss", None), ("llama4_text", "nvfp4"), ("nvfp4-modelopt", None), ("gpt-oss MXFP4", None)],
+    [
+        ("mixtral", None),
+        ("gpt_oss", None),
+        ("llama4_text", "nvfp4"),
+        pytest.param("mixtral", "int4", marks=pytest.mark.exhaustive),
+        ("nvfp4-modelopt", None),
+        ("gpt-oss MXFP4", None),
+    ],
 )
 def test_each_rank_reads_what_shard_experts_would_leave_it(tiny, tmp_path, source, format, split):
     if source == "gpt-oss MXFP4":
         model = tiny("gpt_oss", intermediate_size=64)
         folder = quantize(model, tmp_path, "mxfp4", r"experts\.\w+_proj$", flipped=True)[0]
     elif not (folder := SAMPLES / source).exists():
-        tiny(source, intermediate_size=32).save_pretrained(folder := tmp_path)
+        tiny(source, intermediate_size=64).save_pretrained(folder := tmp_path)
     read = ranks.run(2, compare, "cuda" if torch.cuda.is_available() else "cpu", folder, split, format)
     assert read == ([{0, 1}, {2, 3}] if split == "experts" else [{0, 1, 2, 3}] * 2)
+
+
+MAKERS = ["modelopt", "compressed", "fp8", "awq", "gptq", "gptq-symmetric", "gptq-row", "gptq-ragged", "quark", "mxfp8"]
+MAKERS += ["modelopt-row", "modelopt-tensor", "deepseek-fp4", "W4A16", "W4A16_ASYM", "MXFP4", "MXFP8", "FP8_DYNAMIC"]
+
+
+def sometimes(names, always):
+    return [name if name == always else pytest.param(name, marks=pytest.mark.exhaustive) for name in names]
+
+
+def write_as(maker, tiny, folder):
+    """Two checkpoints of a model that has two of the widest groups to cut."""
+    model, pattern = tiny("mixtral", hidden_size=128, intermediate_size=256), "experts|self_attn"
+    return compress(model, folder, {pattern: maker}) if maker.isupper() else quantize(model, folder, maker, pattern)
+
+
+@pytest.mark.parametrize("split", ["experts", "intermediate"])
+@pytest.mark.parametrize("maker", sometimes(MAKERS, "awq"))
+def test_every_layout_is_sharded(tiny, tmp_path, maker, split):
+    folder = write_as(maker, tiny, tmp_path)[0]
+    read = ranks.run(2, compare, "cuda" if torch.cuda.is_available() else "cpu", folder, split, None)
+    assert read == ([{0, 1}, {2, 3}] if split == "experts" else [{0, 1, 2, 3}] * 2)
+
+
+@pytest.mark.parametrize("maker", sometimes(MAKERS, "awq"))
+def test_every_layout_trains_under_peft(tiny, tmp_path, maker):
+    peft = pytest.importorskip("peft")
+    packed, plain = write_as(maker, tiny, tmp_path)
+    targets = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "target_modules": ["o_proj"]}
+    results = []
+    for base in (anymoe.load(packed, dtype=torch.float32), stock(plain)):
+        torch.manual_seed(1)
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
+        model(input_ids=TOKENS, labels=TOKENS).loss.backward()
+        results.append({name: value.grad for name, value in model.named_parameters() if value.requires_grad})
+        results[-1]["merged"] = model.merge_and_unload()(TOKENS).logits
+    assert len(results[0]) == 7
+    for name, exact in results[1].items():
+        assert (results[0][name] - exact).norm() < 1e-3 * exact.norm(), name
 
 
 def refuse():

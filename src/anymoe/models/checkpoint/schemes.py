@@ -18,6 +18,10 @@ Fields = dict[str, Any]
 UNUSED_KEYS = r"[._]((input|output|activation|[qkv]|kv|prob)(_global)?_scale|[kv]_bias)$"
 ADVICE = 'load the 16-bit model that it was made from, with quantize="int4" or "nvfp4" to keep it small'
 _MODELOPT = {"NVFP4": 16, "W4A16_NVFP4": 16, "MXFP8": 32, "FP8": None, "FP8_PER_CHANNEL_PER_TOKEN": None}  # and groups
+# With any of these, the weights are right only for rotated activations, or with corrections that are stored apart.
+_TRANSFORMS = ("transform_config", "rotation_config", "spinquant_config", "rotation", "adapter")
+_AUTO_ROUND = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}  # by `packing_format`
+_AUTO_ROUND |= dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2")
 _WEIGHTS_ALONE = ("awq", "gptq", "gptaq", "qronos", "smooth", "autosmoothquant")  # of Quark's algorithms
 
 
@@ -56,6 +60,7 @@ def find_scheme(saved: Fields) -> Scheme:
     method = saved.get("quant_method") or ("modelopt" if "quant_algo" in saved else "an unnamed method")
     try:
         if method in _READERS:
+            _allow(saved, **dict.fromkeys(_TRANSFORMS, (None,)))
             return _READERS[method](saved)
         detail = ""
     except _Unsupported as error:
@@ -106,7 +111,6 @@ def _modelopt(saved: Fields) -> Scheme:
 
 
 def _compressed(saved: Fields) -> Scheme:
-    _allow(saved, transform_config=(None,))  # the weights are right only for rotated activations
     if (saved.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _Unsupported("a sparsity_config")
     if not (groups := saved.get("config_groups")):
@@ -140,7 +144,6 @@ def _awq(saved: Fields) -> Scheme:
 def _gptq(saved: Fields) -> Scheme:
     versions = (None, "gptq", "gptq_v2")
     _allow(saved, checkpoint_format=versions, format=versions, is_marlin_format=(None,))
-    _allow(saved, rotation=(None,), adapter=(None,))
     blocks: list[Block] = []
     symmetric: set[bool | None] = set()
     overrides: list[Fields] = [{}, *(saved.get("dynamic") or {}).values()]  # for the layers that a pattern matches
@@ -153,6 +156,20 @@ def _gptq(saved: Fields) -> Scheme:
         symmetric.add(layer["sym"])
     version = saved.get("checkpoint_format") or saved.get("format") or "gptq"
     return _gather(version.lower(), blocks, symmetric)
+
+
+def _auto_round(saved: Fields) -> Scheme:
+    _allow(saved, packing_format=tuple(_AUTO_ROUND))
+    blocks: list[Block] = []
+    symmetric: set[bool | None] = set()
+    overrides: list[Fields] = [{}, *(saved.get("extra_config") or {}).values()]
+    for changes in overrides:
+        layer = {name: saved.get(name) for name in ("bits", "group_size", "data_type", "sym")} | changes
+        if layer["bits"] not in (16, 32):
+            _allow(layer, bits=(4,), data_type=(None, "int"))
+            blocks += _block("group_size", layer["group_size"])
+            symmetric.add(layer["sym"])
+    return _gather(_AUTO_ROUND[saved["packing_format"].lower()], blocks, symmetric)
 
 
 def _quark(saved: Fields) -> Scheme:
@@ -190,5 +207,6 @@ _READERS: dict[str, Callable[[Fields], Scheme]] = {
     "compressed-tensors": _compressed,
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "quark": _quark,
 }
