@@ -14,6 +14,7 @@ MIB = 1 << 20
 SETTINGS = (32 * MIB, 500_000)  # the most bytes and values in a config
 INDEX = (96 * MIB, 1_000_000)
 TOKENIZER = (96 * MIB, 4_000_000)
+WIDE = 48 * MIB  # of any JSON file that is not ASCII: one emoji makes Python keep four bytes for every character
 DEPTH, KEYS = 32, 1_000_000  # in any JSON file
 FIELDS = 50_000  # values that transformers copies over and over: a config's, apart from its list of quantized layers
 FILES = 10_000  # in an index
@@ -43,6 +44,8 @@ def read_bytes(path: Path, most: int) -> bytes:
 def read_json(path: Path, limits: tuple[int, int] = SETTINGS) -> dict[str, Any]:
     """The file's object. It may be in UTF-8, 16 or 32, with or without a byte order mark."""
     data, nesting = read_bytes(path, limits[0]), f"{path} must be JSON that nests at most {DEPTH} deep"
+    if len(data) > WIDE and not (data.isascii() and json.detect_encoding(data) == "utf-8"):
+        raise OSError(f"{path} has {len(data):,} bytes, but must have at most {WIDE // MIB} MiB unless it is ASCII")
     if sum(map(data.count, b",[{")) > limits[1]:
         raise OSError(f"{path} must be JSON of at most {limits[1]:,} values")
     if data.count(b":") > KEYS:
@@ -50,7 +53,9 @@ def read_json(path: Path, limits: tuple[int, int] = SETTINGS) -> dict[str, Any]:
     collects = gc.isenabled()
     try:
         gc.disable()  # or it would take most of the time, and find nothing
-        content = json.loads(data)
+        text = data.decode(json.detect_encoding(data), "surrogatepass")
+        del data
+        content = json.loads(text)
     except RecursionError:
         raise OSError(nesting) from None
     except ValueError as error:

@@ -209,6 +209,16 @@ def test_damaged_json(save, refused, name):
     refused(file.parent, name, "must have at most .* MiB", OSError)
 
 
+def test_text_that_is_not_ascii_has_a_lower_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "WIDE", 16)
+    (file := tmp_path / "long.json").write_text('{"a": "sixteen letters."}')
+    assert limits.read_json(file) == {"a": "sixteen letters."}
+    for text, encoding in (('{"a": "sixteen letters\U0001f600"}', "utf-8"), ('{"a": "eight"}', "utf-16-le")):
+        file.write_text(text, encoding)
+        with pytest.raises(OSError, match=r"long\.json has .* unless it is ASCII"):
+            limits.read_json(file)
+
+
 def test_files_that_would_take_long_to_judge(save, refused, tmp_path):
     folder = save(shards=2)
     config = json.loads((folder / "config.json").read_text())

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import torch
 
@@ -17,17 +18,20 @@ _PARTS = re.compile(rf"(.*?(?:weight|_proj))(?:_weight)?({'|'.join(SUFFIXES)})")
 _NUMBER_LAST = re.compile(r"\.experts\.(\w+_proj)\.(\d+)\.")  # as some of modelopt's exports have it
 
 
-def _list_tensors(path: str, room: Room | None) -> Iterator[Entry]:
-    if path.endswith(".safetensors"):
-        if room:
-            room.take_header(path, header_size(path))
-        keys = (file := open_safetensors(path)).keys()
-        if room:
-            room.take_tensors(path, keys)
-        for key in keys:
-            header = file.get_slice(key)
-            yield Entry(key, header.get_dtype(), tuple(header.get_shape()), path, file)
-        return
+def _open(path: str, room: Room | None) -> Iterator[Entry]:
+    """The room is taken at once, and the slower work on each tensor is left for later."""
+    if not path.endswith(".safetensors"):
+        return _list_pickled(path)
+    if room:
+        room.take_header(path, header_size(path))
+    keys = (file := open_safetensors(path)).keys()
+    if room:
+        room.take_tensors(path, keys)
+    headers = zip(keys, map(file.get_slice, keys), strict=True)
+    return (Entry(key, header.get_dtype(), tuple(header.get_shape()), path, file) for key, header in headers)
+
+
+def _list_pickled(path: str) -> Iterator[Entry]:
     try:  # only the shapes: transformers reads a pickle's values
         tensors = torch.load(path, map_location="meta", weights_only=True)
         yield from (Entry(key, "", tuple(tensor.shape), path, None) for key, tensor in tensors.items())
@@ -44,7 +48,7 @@ def list_weights(
     """
     entries: dict[str, Entry] = {}
     repeated = {}
-    for entry in (entry for path in paths for entry in _list_tensors(path, room)):
+    for entry in chain.from_iterable([_open(path, room) for path in paths]):
         if entry.key in entries:
             repeated[entry.key] = entry.path
         entries[entry.key] = entry

@@ -53,6 +53,7 @@ class Destinations:
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._stacked: dict[str, Destination] = {}  # by a name without its expert's number
+        self._numbered = any(map(_EXPERT.search, self.state))
         if ours and all(getattr(module, "is_concatenated", True) for module in find_experts(model).values()):
             # Quantizing tools work on `nn.Linear`s, and so write these names even for families that store stacks.
             gate, up, down = (rf"\.experts\.\d+\.{name}_proj\.weight$" for name in ("gate", "up", "down"))
@@ -61,10 +62,10 @@ class Destinations:
             self._converters.append(WeightConverter(down, ".experts.down_proj", [stack]))
 
     def __call__(self, name: str) -> Destination:
-        """A large model has 100,000 names, but all experts of a stack go the same way."""
+        """A large model has 100,000 names, but all experts of a stack go the same way, or all go nowhere."""
         if not (found := self._stacked.get(like := _EXPERT.sub("*", name))):
             found = self._find(name)
-            if like != name and not _EXPERT.search(found.target):
+            if like != name and not (self._numbered and _EXPERT.search(found.target)):
                 self._stacked[like] = found
         return found
 
