@@ -1,5 +1,6 @@
 """Each maker's layout against the weights that the maker's own code decodes, or that are decoded by hand."""
 
+import functools
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 WIDE = {"hidden_size": 192, "intermediate_size": 64}
+slow = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 
 
@@ -25,16 +27,16 @@ def assert_same_weights(model, plain, rtol=1e-6):
 @pytest.mark.parametrize(
     ("preset", "changes", "format", "block"),
     [
-        ("W4A16", {"group_size": 32}, "int4", 32),
+        slow("W4A16", {"group_size": 32}, "int4", 32),
         ("W4A16_ASYM", {"group_size": 64}, "int4", 64),
-        ("W4A16_ASYM", {}, "int4", 128),
+        slow("W4A16_ASYM", {}, "int4", 128),
         ("W4A16_ASYM", {"strategy": "channel", "group_size": None}, "int4", 128),
         ("MXFP4", {}, "mxfp4", 32),
         ("MXFP8", {}, "mxfp8", 32),
         ("FP8", {}, "fp8_block", 128),
-        ("FP8_DYNAMIC", {}, "fp8_block", 128),
+        slow("FP8_DYNAMIC", {}, "fp8_block", 128),
         ("FP8_DYNAMIC", {"strategy": "group", "group_size": 128}, "fp8_block", 128),
-        ("FP8_BLOCK", {}, "fp8_block", 128),
+        slow("FP8_BLOCK", {}, "fp8_block", 128),
     ],
     ids=str,
 )
@@ -92,13 +94,13 @@ def test_awq_as_compressed_tensors_reads_it():
         ("mixtral", "gptq-symmetric", "int4", {}),
         ("mixtral", "gptq-row", "int4", {}),
         ("mixtral", "gptq-ragged", "int4", {}),
-        ("mixtral", "gptq-auto-round", "int4", {}),
-        ("mixtral", "gptq-v2-auto-round", "int4", {}),
+        slow("mixtral", "gptq-auto-round", "int4", {}),
+        slow("mixtral", "gptq-v2-auto-round", "int4", {}),
         ("mixtral", "quark", "mxfp4", {}),
         ("mixtral", "mxfp8", "mxfp8", {}),
-        ("mixtral", "autofp8", "fp8_block", {}),
+        slow("mixtral", "autofp8", "fp8_block", {}),
         ("mixtral", "modelopt-row", "fp8_block", {}),
-        ("granitemoe", "modelopt-row", "fp8_block", {}),
+        slow("granitemoe", "modelopt-row", "fp8_block", {}),
         ("llama4_text", "modelopt-row", "fp8_block", {"flipped": True}),
         ("llama4_text", "modelopt-tensor", "fp8_block", {"flipped": True}),
         ("llama4_text", "modelopt-mxfp8", "mxfp8", {"flipped": True}),
