@@ -75,6 +75,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)  # which keeps its first endpoint
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         state.load = lambda name="a/b", **more: anymoe.load(name, cache_dir=tmp_path / "cache", token=False, **more)
         yield state
