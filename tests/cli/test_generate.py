@@ -241,7 +241,7 @@ def test_an_unusable_model_is_one_clear_error(tmp_path, prepare, name, message):
         (["caf\udce9"], "UTF-8"),
         (["hi", "--max-new-tokens", 0], "Invalid value"),
         (["hi", "--temperature", "inf"], "finite"),
-        (["hi", "--quantize", "int4"], "nvfp4"),
+        (["hi", "--quantize", "int8"], "nvfp4"),
     ],
 )
 def test_bad_arguments_fail_before_anything_loads(tmp_path, arguments, message):

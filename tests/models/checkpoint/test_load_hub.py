@@ -124,8 +124,8 @@ def test_gguf(hub, config):
     (hub.folder / "model.safetensors").rename(hub.folder / "model-Q4_K_M.gguf")
     if not config:
         (hub.folder / "config.json").unlink()
-    for name in ("a/b-GGUF", hub.folder):
-        with pytest.raises(FileNotFoundError, match=r'does not read GGUF.* made from, with quantize="int4"'):
+    for name in ("a/b-GGUF", "a/b-GGUF:Q4_K_M", hub.folder, hub.folder / "model-Q4_K_M.gguf"):
+        with pytest.raises(OSError, match=r'does not read GGUF.* made from, with quantize="int4"'):
             hub.load(name)
     assert not weights_sent(hub)
 

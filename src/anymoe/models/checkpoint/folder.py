@@ -10,6 +10,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from anymoe.limits import FILES, INDEX, SETTINGS, read_json
+from anymoe.models.checkpoint.schemes import ADVICE
 from anymoe.models.private import cached_files, file_or_none
 
 HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -33,6 +34,8 @@ class Folder:
     """A local folder or a hub name, with the arguments of `from_pretrained` that say where its files are."""
 
     def __init__(self, source: str, arguments: dict[str, Any]) -> None:
+        if re.search(r"(?i)\.gguf$|gguf:", source) and not (os.path.isdir(source) or arguments.get("gguf_file")):
+            raise OSError(f"{source} names a GGUF file, but anymoe does not read GGUF: {ADVICE}")
         if os.path.isfile(source):
             raise NotADirectoryError(f"{source} is a file, but must be the checkpoint's folder")
         self.source, self.local = source, os.path.isdir(source)
