@@ -14,7 +14,6 @@ from anymoe.kernels.device import current_target
 from anymoe.kernels.tiles import Tile, tiles_of
 
 _MOST_READ, _MOST_BYTES = 16_384, 2**27  # of `one_token`: elements a program, and bytes a call
-FEW = 4
 
 
 def decoder_for(ids: torch.Tensor, gate_up: Stack, down: Stack) -> Callable[..., torch.Tensor] | None:
@@ -22,7 +21,7 @@ def decoder_for(ids: torch.Tensor, gate_up: Stack, down: Stack) -> Callable[...,
     if not 0 < (slots := ids.numel()) <= MOST_SLOTS:
         return None
     if isinstance(gate_up, Codes) and isinstance(down, Codes):
-        few = slots <= max(16, FEW * len(down.codes))
+        few = slots <= max(16, 4 * len(down.codes))
         return few_tokens_packed if few and gate_up.codes.numel() and down.codes.numel() else None
     if isinstance(gate_up, Codes) or isinstance(down, Codes):
         return None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from anymoe.activation import Epilogue
-from anymoe.formats.codes import FORMATS, Codes, Stack
+from anymoe.formats.codes import Codes, Stack
 from anymoe.kernels.addressing import aligned, describable, next_power_of_2
 from anymoe.kernels.device import current_target, real_target
 from anymoe.kernels.gemm import hopper
@@ -81,10 +81,7 @@ def packed_on_hopper(dtype: torch.dtype, rows: int, b: Codes, epilogue: Epilogue
     """Whether its own packed kernel takes the product of so many rows with b [G,K,N]."""
     G, K, N = b.shape
     whole = K % 64 == 0 and N % (128 if epilogue.gated else 64) == 0 and K * N > 0 and G * max(K, N) < 2**30
-    return _hopper_takes(dtype) and whole and b.codes.data_ptr() % 16 == 0 and rows > LEAST * G
-
-
-LEAST = 4
+    return _hopper_takes(dtype) and whole and b.codes.data_ptr() % 16 == 0 and rows > 4 * G
 
 
 def hopper_packed_height(rows: int, groups: int) -> int:
@@ -94,7 +91,7 @@ def hopper_packed_height(rows: int, groups: int) -> int:
 
 def packed_tile(dtype: torch.dtype, rows: int, b: Codes, in_pairs: bool) -> Tile:
     """For the portable packed kernel. Weights that are not decoded `in_pairs` fill the registers."""
-    target, planes, groups = current_target(), FORMATS[b.format].planes, len(b.codes)
+    target, groups = current_target(), len(b.codes)
     stages, many = min(3, tiles_of(target).few_rows.stages), rows > max(16, 12 * groups)
     if dtype == torch.float32:
         return Tile(32 if many else 16, 32, 64, 4, stages)
@@ -103,9 +100,10 @@ def packed_tile(dtype: torch.dtype, rows: int, b: Codes, in_pairs: bool) -> Tile
         if rows > 2 * SHORT * groups and target.name != "sm_90":
             tile = Tile(2 * SHORT, 128, 64, 8, stages)
     elif in_pairs and b.transposed:
-        tile = Tile(8 if rows <= max(8, 4 * groups) else 16, 32, 64 * planes, 2, stages + (planes == 2))
+        warps = 1 if rows <= 32 and groups > 1 else 2
+        tile = Tile(8 if rows <= max(8, 4 * groups) else 16, 16 * warps, 256, warps, stages)
     else:
         tile = Tile(16, 64, 64, 4, stages)
     # Four warps would get Hopper's asynchronous instructions, and Triton lets a step overwrite the decoded weights that
     # those of the step before are still reading (triton-lang/triton#9433).
-    return tile._replace(warps=2) if target.name == "sm_90" else tile
+    return tile._replace(warps=min(2, tile.warps)) if target.name == "sm_90" else tile

@@ -3,8 +3,6 @@
 The weights are the dot's left operand, since only that one may stay in registers and only the right one can be narrow.
 """
 
-import os
-
 import torch
 import triton
 import triton.language as tl
@@ -19,21 +17,10 @@ from anymoe.kernels.launch import launch
 from anymoe.kernels.low_rank.factors import arranged
 from anymoe.kernels.low_rank.term import add_term, term_of
 from anymoe.kernels.packed.dequantize import decoder_of, dequantize, factors
-from anymoe.kernels.packed.order import dealt, shuffle, undealt
+from anymoe.kernels.packed.order import dealt, paired, run_of, shuffle, undealt
 from anymoe.kernels.packed.unpack import unpack
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.operands import SHORT, Gathered, Groups, LowRank, Rows, Shuffled, source
-
-KNOB = tl.constexpr(int(os.environ.get("KNOB", 0)))
-
-
-@triton.jit
-def _knob(x, P: tl.constexpr, RUN: tl.constexpr):
-    if RUN == 8:
-        y = x.reshape(x.shape[0], x.shape[1] // (2 * P), 2, P).permute(0, 1, 3, 2).reshape(x.shape)
-    else:
-        y = x.reshape(x.shape[0], x.shape[1] // 32, 4, 2, 2, 2).permute(0, 1, 4, 2, 5, 3).reshape(x.shape)
-    return y
 
 
 @triton.jit
@@ -64,7 +51,7 @@ def _decode(
 @triton.jit
 def _product(
     a, row, live, weights, expert, col_tile, K: tl.constexpr, N: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    ACROSS: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
+    ACROSS: tl.constexpr, RUN: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """[COLS, ROWS], in the order of `tile_columns`."""
     DTYPE: tl.constexpr = a.dtype.element_ty
@@ -80,9 +67,8 @@ def _product(
         else:
             left = _decode(weights, line, tl.full((COLS,), True, tl.int1), step, DEPTH, K, False, HOW, DTYPE)
         right = tl.load(a + at(row, K)[None, :] + k[:, None], live[None, :] & exists[:, None], other=0.0)
-        if KNOB and not ACROSS:
-            RUN: tl.constexpr = 8 if HOW.zeros or weights[1].dtype.element_ty == tl.uint8 or HOW.planes == 2 else 4
-            left, right = _knob(left, HOW.planes, RUN), _knob(right.T, HOW.planes, RUN).T
+        if RUN:
+            left, right = paired(left, HOW.planes, RUN), paired(right.T, HOW.planes, RUN).T
         total = dot(left, right, total, PRECISION)
     if ACROSS:
         total = undealt(total, HOW.planes)
@@ -95,7 +81,7 @@ def _product(
 def packed_rows_kernel(
     a, order, weights, term, bias, pre, c, table, tiles, offsets, experts, M, K: tl.constexpr, N: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, TOP_K: tl.constexpr, RANK: tl.constexpr,
-    ACROSS: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
+    ACROSS: tl.constexpr, RUN: tl.constexpr, HOW: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """`c[rows of g] = activation(a[rows of g] @ b[e] + term + bias[e])` for b [E,K,N], with `e = experts[g]`, or g.
 
@@ -118,7 +104,7 @@ def packed_rows_kernel(
         live = tl.arange(0, ROWS) < count - first
         row = tl.cast(start, tl.int64) + first + tl.arange(0, ROWS)
         token = row if order is None else tl.load(order + row, live, other=0) // TOP_K
-        total = _product(a, token, live, weights, expert, col_tile, K, N, COLS, DEPTH, ACROSS, HOW, ACT, PRECISION)
+        total = _product(a, token, live, weights, expert, col_tile, K, N, COLS, DEPTH, ACROSS, RUN, HOW, ACT, PRECISION)
         total = add_term(total, term, expert, row, live, cols, inside, RANK, PRECISION)
         total = add_bias(total.T, bias, expert, cols, inside)
         if pre is not None:
@@ -158,11 +144,12 @@ def portable_packed_rows(
     if groups is not None and experts is None and 2 * M > SHORT * G:
         tiles = schedule(groups, M, max(tile.rows, SHORT))
         count, places = tiles.most, (tiles.table, tiles.total, None, None)
+    run = run_of(b, how) if how.pairs and b.transposed and tile.warps < 4 else 0
     weights, (low, rank) = (b.codes.view(torch.int16), b.scales, b.extra), term_of(term)
     launch(
         packed_rows_kernel, (count * cdiv(N, tile.cols),),
         values.contiguous(), order, weights, low, strided(bias), pre, c, *places, M, K, N, *tile.block, top_k, rank,
-        not b.transposed, how, epilogue, dot_precision(target, values.dtype),
+        not b.transposed, run, how, epilogue, dot_precision(target, values.dtype),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c

@@ -4,6 +4,7 @@ An int16 word holds four or two codes, one for each plane, and two words are dec
 
 - Hopper's tensor cores want two neighbouring terms of the sum from each of four threads in turn, whereas a thread reads
   consecutive codes. So where the sum runs along a line of codes, the rows' columns are shuffled, within spans of 64.
+- Triton gives a thread of the older tensor cores a run of terms. Within it, both operands are reordered in registers.
 - Where the result runs along it, a word's planes become the result's lines that one thread holds.
 """
 
@@ -11,8 +12,10 @@ import torch
 import triton
 import triton.language as tl
 
+from anymoe.formats.codes import Codes
 from anymoe.kernels.addressing import at, cdiv, span, strided
 from anymoe.kernels.launch import launch
+from anymoe.kernels.packed.dequantize import Decoder
 from anymoe.operands import Shuffled
 
 _SPAN = tl.constexpr(64)
@@ -28,6 +31,20 @@ def shuffled(block, PLANES: tl.constexpr):
         ROWS, COLS // _SPAN, 4, _SPAN // (8 * PLANES), 2, PLANES
     )  # thread, pair of words, word, plane
     return parts.permute(0, 1, 3, 5, 2, 4).reshape(ROWS, COLS)
+
+
+def run_of(b: Codes, how: Decoder) -> int:
+    """Triton lengthens a thread's run as the narrowest type that is loaded shrinks. A wrong guess costs only time."""
+    return 8 if how.zeros or b.scales.itemsize == 1 else 4 if triton.__version__.startswith(("3.6.", "3.7.")) else 2
+
+
+@triton.jit
+def paired(block, PLANES: tl.constexpr, RUN: tl.constexpr):
+    """With the weights that are decoded together side by side, and each two words within one thread's runs."""
+    ROWS: tl.constexpr = block.shape[0]
+    NEAR: tl.constexpr = PLANES if RUN >= 2 * PLANES else RUN // 2  # of a pair of words' planes, those in one run
+    parts = block.reshape(ROWS, block.shape[1] // (8 * PLANES), 4, 2, PLANES // NEAR, NEAR)  # thread, word, plane
+    return parts.permute(0, 1, 4, 2, 5, 3).reshape(block.shape)
 
 
 @triton.jit

@@ -1,7 +1,5 @@
 """The warps that fill the ring. They also convert the scales, which takes any alignment and spares the other warps."""
 
-import os
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
@@ -11,8 +9,6 @@ from anymoe.kernels.gemm.hopper.loading import WIDE, copy_async, load_async
 from anymoe.kernels.gemm.hopper.ring import barrier
 from anymoe.kernels.packed.dequantize import factors
 from anymoe.kernels.packed.hopper.ring import RANKS, advance, columns, read_tile
-
-PREFETCH = gl.constexpr(int(os.environ.get("PREFETCH", 1)))
 
 
 @gluon.jit
@@ -49,17 +45,13 @@ def _read_scales(weights, group, half_tile, k, FORM: gl.constexpr, HOW: gl.const
 
 
 @gluon.jit
-def _prefetch_scales(scales, entry, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
-    """Brings a whole tile's into L2, as four runs of 64 lines. The loads of a step cannot wait for the memory."""
-    BLOCKS: gl.constexpr = (FORM.K + HOW.block - 1) // HOW.block
-    thread = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    cols, inside = columns(thread % 2 * 64, 2 * entry[3] + thread // 2, FORM.N, ACT)
-    size = gl.where(inside & (thread < 4), 8 * BLOCKS * scales.dtype.element_ty.primitive_bitwidth, 0)
-    ASM: gl.constexpr = (
-        "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
-    )
-    operands = [(scales + (at(entry[0], FORM.N) + cols) * BLOCKS).to(gl.int64), size]
-    gl.inline_asm_elementwise(ASM, "=r,l,r", operands, gl.int32, is_pure=False, pack=1)
+def _read_stage(weights, group, col_tile, k, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
+    """The scales of the stage at k, by step and then by warpgroup."""
+    SLOTS: gl.constexpr = 2 * FORM.steps
+    found = ()
+    for slot in gl.static_range(SLOTS):
+        found += (_read_scales(weights, group, 2 * col_tile + slot % 2, k + slot // 2 * FORM.depth, FORM, HOW, ACT),)
+    return found
 
 
 @gluon.jit
@@ -84,7 +76,9 @@ def _load_words(words, group, half_tile, k, full, block, FORM: gl.constexpr, HOW
 @gluon.jit
 def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
     row_blocks, word_blocks, scale_blocks, fulls, empties = ring
-    PARTS: gl.constexpr = FORM.depth // 64
+    DEPTH: gl.constexpr = FORM.steps * FORM.depth
+    PARTS: gl.constexpr = DEPTH // 64
+    SLOTS: gl.constexpr = 2 * FORM.steps
     stage, phase, row_tiles = 0, 1, gl.load(total)  # a new barrier counts as past phase 1, so the first round is free
     lane = gl.arange(0, FORM.rows, gl.SliceLayout(1, WIDE))
     tiles = row_tiles * gl.cdiv(FORM.N, 256)
@@ -93,30 +87,26 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
         for tile in range(gl.program_id(0), tiles, FORM.programs):
             group, start, count, col_tile = upcoming
             upcoming = read_tile(table, tile + FORM.programs, row_tiles, FORM)
-            left = _read_scales(weights, group, 2 * col_tile, 0, FORM, HOW, ACT)
-            right = _read_scales(weights, group, 2 * col_tile + 1, 0, FORM, HOW, ACT)
+            scales = _read_stage(weights, group, col_tile, 0, FORM, HOW, ACT)
             rows = start + gl.minimum(lane, count - 1)
             if order is not None:
                 rows = (gl.load(order + rows).to(gl.uint32) // FORM.top_k).to(gl.int32)
             rows = gl.where(lane < count, rows, -1)
-            if PREFETCH and not FORM.across:
-                _prefetch_scales(weights[1], upcoming, FORM, HOW, ACT)
 
-            for k in range(0, FORM.K, FORM.depth):
+            for k in range(0, FORM.K, DEPTH):
                 mbarrier.wait(empties.index(stage), phase)
-                for half in gl.static_range(2):
-                    raw = right if half else left
+                for slot in gl.static_range(SLOTS):
+                    raw = scales[slot]
                     ready = factors(raw[0], raw[1] if len(raw) > 1 else None, HOW, row_blocks.dtype)
                     for nth in gl.static_range(len(ready)):
-                        scale_blocks.index((2 * stage + half) * len(ready) + nth).store(ready[nth])
+                        scale_blocks.index((SLOTS * stage + slot) * len(ready) + nth).store(ready[nth])
                 barrier()  # the arrival below publishes every warp's scales, and none may fall a whole round behind
                 full = fulls.index(stage)
-                mbarrier.expect(full, 2 * 128 * 64)
-                for half in gl.static_range(2):
-                    block = word_blocks.index(2 * stage + half)
-                    _load_words(weights[0], group, 2 * col_tile + half, k, full, block, FORM, HOW)
-                left = _read_scales(weights, group, 2 * col_tile, k + FORM.depth, FORM, HOW, ACT)
-                right = _read_scales(weights, group, 2 * col_tile + 1, k + FORM.depth, FORM, HOW, ACT)
+                mbarrier.expect(full, SLOTS * 128 * 64)
+                scales = _read_stage(weights, group, col_tile, k + DEPTH, FORM, HOW, ACT)
+                for slot in gl.static_range(SLOTS):
+                    block, first = word_blocks.index(SLOTS * stage + slot), k + slot // 2 * FORM.depth
+                    _load_words(weights[0], group, 2 * col_tile + slot % 2, first, full, block, FORM, HOW)
                 for part in gl.static_range(PARTS):
                     _gather(a, rows, k + 64 * part, FORM.K, row_blocks.index(PARTS * stage + part))
                 async_copy.mbarrier_arrive(full, increment_count=False)
@@ -129,7 +119,7 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
                     full = fulls.index(stage)
                     mbarrier.expect(full, 2 * 128 * 64)
                     for half in gl.static_range(2):
-                        block = word_blocks.index(2 * stage + half)
+                        block = word_blocks.index(SLOTS * stage + half)
                         _load_lines(factor, group, 2 * col_tile + half, r, full, block, FORM.N)
                     _gather(
                         low, gl.where(lane < count, start + lane, -1), r, FORM.rank, row_blocks.index(PARTS * stage)

@@ -38,6 +38,24 @@ def _held(planes: int, across: bool, deals: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
+def _decode(
+    word_blocks, scale_blocks, slot, DTYPE: gl.constexpr, DEALS: gl.constexpr, FORM: gl.constexpr, HOW: gl.constexpr
+):
+    """A step's weights, as left operands of 32 terms."""
+    FACTORS: gl.constexpr = 1 + HOW.splits + HOW.zeros
+    words = word_blocks.index(slot).load(_held(HOW.planes, FORM.across, DEALS))
+    words, scales = words.reshape(FORM.lines, FORM.blocks, 128 * 32 // (FORM.lines * FORM.blocks)), ()
+    for nth in gl.static_range(FACTORS):
+        scales += (scale_blocks.index(slot * FACTORS + nth).load(gl.SliceLayout(2, words.type.layout)),)
+    weights = dequantize(words, scales, HOW, DTYPE)
+    weights = weights.permute(1, 0) if FORM.across else shuffled(weights, HOW.planes)
+    parts = halves(weights if DEALS == 1 else dealt(weights, DEALS))
+    if FORM.depth == 128:
+        parts = halves(parts[0]) + halves(parts[1])
+    return parts
+
+
+@gluon.jit
 def _start(left, rows, total, SUMS: gl.constexpr):
     left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
     return hopper.warpgroup_mma(left, rows.permute((1, 0)), total, is_async=True)
@@ -63,7 +81,8 @@ def _tile(
     DTYPE: gl.constexpr = row_blocks.dtype
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     DEALS: gl.constexpr = HOW.planes if FORM.across else 2 if ACT.interleaved else 1
-    FACTORS: gl.constexpr = 1 + HOW.splits + HOW.zeros
+    STEPS: gl.constexpr = FORM.steps
+    BLOCKS: gl.constexpr = STEPS * FORM.depth // 64
     total = gl.zeros((128, ROWS), gl.float32, SUMS)
     line = gl.arange(0, 128, gl.SliceLayout(1, SUMS))
     if DEALS == 2:
@@ -72,21 +91,14 @@ def _tile(
     if HOW.format == "nvfp4" and not FORM.across:
         global_scales = gl.load(extra + at(group, FORM.N) + cols, inside, other=0.0)
 
-    for _ in range(0, FORM.K, FORM.depth):
+    for _ in range(0, FORM.K, STEPS * FORM.depth):
         mbarrier.wait(fulls.index(stage), phase)
         hopper.fence_async_shared()  # threads wrote the rows, and the tensor cores will read them
-        words = word_blocks.index(2 * stage + HALF).load(_held(HOW.planes, FORM.across, DEALS))
-        words, scales = words.reshape(FORM.lines, FORM.blocks, 4096 // (FORM.lines * FORM.blocks)), ()
-        for nth in gl.static_range(FACTORS):
-            block = scale_blocks.index((2 * stage + HALF) * FACTORS + nth)
-            scales += (block.load(gl.SliceLayout(2, words.type.layout)),)
-        weights = dequantize(words, scales, HOW, DTYPE)
-        weights = weights.permute(1, 0) if FORM.across else shuffled(weights, HOW.planes)
-        parts = halves(weights if DEALS == 1 else dealt(weights, DEALS))
-        if FORM.depth == 128:
-            parts = halves(parts[0]) + halves(parts[1])
+        parts = ()
+        for step in gl.static_range(STEPS):
+            parts += _decode(word_blocks, scale_blocks, 2 * (STEPS * stage + step) + HALF, DTYPE, DEALS, FORM, HOW)
         for part in gl.static_range(len(parts)):  # each is decoded while the one before is multiplied
-            rows = row_blocks.index(FORM.depth // 64 * stage + part // 2).slice(0, ROWS).slice(part % 2 * 32, 32, 1)
+            rows = row_blocks.index(BLOCKS * stage + part // 2).slice(0, ROWS).slice(part % 2 * 32, 32, 1)
             running = _start(parts[part], rows, total, SUMS)
             total = hopper.warpgroup_mma_wait(1, deps=(running,)) if part > 0 and part < len(parts) - 1 else running
         total, stage, phase = _finish(running, empties, stage, phase, FORM)
@@ -96,8 +108,8 @@ def _tile(
     for _ in range(0, FORM.rank, RANKS):
         mbarrier.wait(fulls.index(stage), phase)
         hopper.fence_async_shared()
-        factor = word_blocks.index(2 * stage + HALF).load(_held(1, False, DEALS)).to(DTYPE, bitcast=True)
-        rows = row_blocks.index(FORM.depth // 64 * stage).slice(0, ROWS).slice(0, RANKS, 1)
+        factor = word_blocks.index(2 * STEPS * stage + HALF).load(_held(1, False, DEALS)).to(DTYPE, bitcast=True)
+        rows = row_blocks.index(BLOCKS * stage).slice(0, ROWS).slice(0, RANKS, 1)
         running = _start(factor if DEALS == 1 else dealt(factor, DEALS), rows, total, SUMS)
         total, stage, phase = _finish(running, empties, stage, phase, FORM)
     if bias is not None:

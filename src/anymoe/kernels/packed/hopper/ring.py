@@ -1,7 +1,7 @@
 """What the loading and the multiplying warps share: the ring of stages between them, and the order of the tiles.
 
 A tile is 256 columns of up to `Form.rows` rows, and each of two warpgroups sums 128 of the columns. A stage holds, for
-one step of the sum, the rows in blocks of 64 terms, and for each warpgroup [128, 32] int16 words and their scales.
+each of its steps, the rows in blocks of 64 terms, and for each warpgroup [128, 32] int16 words and their scales.
 """
 
 from typing import NamedTuple
@@ -20,8 +20,9 @@ class Form(NamedTuple):
     K: int
     N: int
     across: bool  # the sum runs across the lines of codes, as the input's gradient does
-    depth: int  # of a stage
-    lines: int  # the shape of a warpgroup's scales in a stage
+    depth: int  # of a step
+    steps: int  # in a stage
+    lines: int  # the shape of a warpgroup's scales for a step
     blocks: int
     rank: int
     rows: int
@@ -29,6 +30,7 @@ class Form(NamedTuple):
     top_k: int
     shuffles: int  # the planes of the product that reads the result, or 0
     programs: int
+    chunk: int
 
 
 @gluon.jit

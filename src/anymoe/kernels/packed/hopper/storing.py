@@ -31,8 +31,10 @@ def store(pre, c, start, count, half_tile, total, FORM: gl.constexpr, ACT: gl.co
     """`total` is [128, rows]. Up to 64 rows go at a time."""
     DTYPE: gl.constexpr = c.dtype.element_ty
     parts = halves(total) if total.shape[1] > 64 else (total,)
+    if FORM.chunk == 32 and total.shape[1] > 32:
+        parts = halves(parts[0]) + halves(parts[1]) if total.shape[1] > 64 else halves(total)
     for part in gl.static_range(len(parts)):
-        block, first, left = parts[part].permute(1, 0), start + 64 * part, count - 64 * part
+        block, first, left = parts[part].permute(1, 0), start + FORM.chunk * part, count - FORM.chunk * part
         if pre is not None:
             _put(pre, first, left, half_tile, block.to(DTYPE), FORM.N, ACT)
         out = activate(block, ACT, quick_sigmoid).to(DTYPE)
