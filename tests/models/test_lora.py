@@ -8,6 +8,7 @@ from types import MethodType
 import pytest
 import torch
 from models.makers import SAMPLES, decode_sample, quantize, stock
+from models.test_interface import CLASSES, Config
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import anymoe
 from anymoe.formats import Packed
 from anymoe.models.generate.source import Source
+from anymoe.models.interface import projections
 from anymoe.nn import add_adapters, load_adapters, save_adapters
 
 peft = pytest.importorskip("peft")
@@ -225,6 +227,54 @@ def test_what_would_write_to_packed_weights_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         adapt(model, target_modules=["q_proj"], **options)
     assert isinstance(model.model.layers[0].mlp.experts.down_proj, Packed)
+
+
+def test_peft_does_not_pass_over_packed_experts_of_our_own():
+    model = anymoe.nn.MoE(16, 16, 2, 1, shared_intermediate=16)
+    stack = model.experts.down_proj.detach()
+    del model.experts.down_proj
+    model.experts.down_proj = anymoe.formats.pack(stack, "nvfp4")
+    with pytest.raises(ValueError, match=r"experts\.\w+, which needs anymoe\.nn\.add_adapters"):
+        adapt(model, target_modules=["gate_up_proj"], **STACKS)
+
+
+@slow
+@pytest.mark.parametrize(("family", "name"), [entry[:2] for entry in CLASSES])
+def test_every_kind_of_experts(family, name, monkeypatch):
+    kind = getattr(pytest.importorskip(f"transformers.models.{family}.modeling_{family}"), name)
+    if not hasattr(kind, "_apply_gate"):
+        pytest.skip("outside the interface in this release")
+    model = torch.nn.ModuleDict({"experts": kind(Config())})
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    targets = {"target_modules": [], "target_parameters": list(projections(model.experts))}
+    ours, theirs = adapt(anymoe.patch(copy.deepcopy(model)), **targets), adapt(model, **targets)
+    inputs, results = (torch.randn(6, 32), torch.randint(4, (6, 2)), torch.rand(6, 2)), []
+    for each in (theirs, ours):
+        y = each.get_base_model().experts(*inputs)
+        results.append([y, torch.autograd.grad(y.square().mean(), [w for w in each.parameters() if w.requires_grad])])
+        monkeypatch.delattr(torch.nn.utils.parametrize, "register_parametrization", raising=False)
+    close(*results)
+
+
+@slow
+def test_an_adapter_with_factors_for_each_expert_opens(pair, tmp_path):
+    """As PEFT wrote them while each expert was a module."""
+    shapes = {"gate_proj": (16, 64), "up_proj": (16, 64), "down_proj": (64, 16)}
+    config(target_modules=list(shapes), base_model_name_or_path=str(tmp_path / "packed")).save_pretrained(
+        tmp_path / "a"
+    )
+    tensors = {
+        f"base_model.model.model.layers.0.mlp.experts.{expert}.{name}.lora_{factor}.weight": torch.randn(shape) / 9
+        for expert in range(4)
+        for name, (outputs, inputs) in shapes.items()
+        for factor, shape in (("A", (2, inputs)), ("B", (outputs, 2)))
+    }
+    save_file(tensors, tmp_path / "a" / "adapter_model.safetensors")
+    packed, plain = pair()
+    expected = logits(peft.PeftModel.from_pretrained(plain, tmp_path / "a"))
+    assert not torch.allclose(logits(packed), expected, atol=1e-2)
+    close(logits(anymoe.load(tmp_path / "a", dtype=torch.float32)), expected)
 
 
 def test_the_two_kinds_of_adapter_do_not_train_together(tiny, tmp_path):

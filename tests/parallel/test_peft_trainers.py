@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models.test_resuming import make_tokenizer, trained
-from parallel.test_shard_trainer import fit, stored, write
+from parallel.test_shard_trainer import arguments, dataset, fit, stored, write
 from parallel.test_shard_wrappers import everyone, launched
 from safetensors.torch import load_file
 
@@ -15,7 +15,6 @@ import anymoe
 import ranks
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore:.*pin_memory")]
-ranks.preload("peft", "datasets", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer")
 assert_close = functools.partial(torch.testing.assert_close, rtol=2e-3, atol=1e-4)
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
@@ -125,3 +124,28 @@ def test_trainer_gives_ranks_their_own_tokens_under_any_split(tmp_path, way):
     runs = ranks.run(2, fit, source, tmp_path / "many", 2, **way)[0], fit(source, tmp_path / "one")
     assert_close(*([log for log, _ in steps] for steps in runs))
     assert_close(stored(tmp_path / "many"), stored(tmp_path / "one"))
+
+
+def fit_ours(root, name, world=1, resume=None, quantize=None, **changes):
+    from transformers import Trainer
+
+    model = anymoe.load(root / "base", quantize=quantize, mesh=everyone() if world > 1 else None)
+    torch.manual_seed(0)
+    anymoe.nn.add_adapters(model, 2)
+    with launched() if world > 1 else contextlib.nullcontext():
+        Trainer(model, arguments(root / name, world, **changes), train_dataset=dataset()).train(resume)
+    return trained(model)
+
+
+def packed_ours(root):
+    with pytest.raises(ValueError, match="get_peft_model"):
+        fit_ours(root, "refused", 2, quantize="nvfp4")
+    return fit_ours(root, "unsaved", 2, quantize="nvfp4", save_strategy="no")
+
+
+def test_trainer_with_our_adapters_on_sharded_experts(root):
+    weights = ranks.run(2, fit_ours, root, "many", 2)[0]
+    assert_close(weights, fit_ours(root, "one"))
+    assert_equal(ranks.run(2, fit_ours, root, "resumed", 2, str(root / "many" / "checkpoint-3"))[0], weights)
+    assert_equal(trained(anymoe.load(root / "many" / "checkpoint-5")), weights)
+    assert_close(ranks.run(2, packed_ours, root)[0], fit_ours(root, "one", quantize="nvfp4", save_strategy="no"))

@@ -1,5 +1,6 @@
 """Adapters on sharded experts, ours and PEFT's, against one process that takes all ranks' batches."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -17,6 +18,7 @@ import anymoe
 import ranks
 from anymoe.nn import add_adapters, load_adapters, save_adapters
 from anymoe.parallel import shard_experts
+from anymoe.parallel.sharded import own_tokens
 
 peft = pytest.importorskip("peft")
 ranks.preload("peft")
@@ -33,10 +35,10 @@ def with_adapters(model):
     return model
 
 
-def ours(folder, packed, device=CPU, first=False, compiled=False, **options):
+def ours(folder, packed, device=CPU, first=False, compiled=False, own=False, **options):
     """With the same tokens, nothing wraps the model."""
     whole = build(packed, device)
-    model, same = copy.deepcopy(whole), options.get("replicated") or "split" in options
+    model, same = copy.deepcopy(whole), not own and (options.get("replicated") or "split" in options)
     shard = functools.partial(shard_experts, mesh=everyone(device), **options)
     model = shard(with_adapters(model)) if first else with_adapters(shard(model))
     with_adapters(whole)
@@ -44,7 +46,8 @@ def ours(folder, packed, device=CPU, first=False, compiled=False, **options):
     wrapped = model if same else DistributedDataParallel(model)
     if compiled:
         model[1].compile(fullgraph=True, backend="aot_eager")
-    got = train(wrapped, adam(model), batches if same else batches[:, :, dist.get_rank()])
+    with own_tokens(model) if own else contextlib.nullcontext():
+        got = train(wrapped, adam(model), batches if same else batches[:, :, dist.get_rank()])
     compare(got, train(whole, adam(whole), batches))
     save_adapters(model, folder / "adapters")
     load_adapters(again := build(packed), folder / "adapters")
@@ -60,7 +63,7 @@ def test_our_adapters_train_as_in_one_process(tmp_path, way, packed):
 
 @exhaustive
 @pytest.mark.kernels
-@pytest.mark.parametrize("way", WAYS[::2], ids=str)
+@pytest.mark.parametrize("way", [*WAYS[::2], {"split": "intermediate", "own": True}], ids=str)
 def test_over_the_peer_transport(tmp_path, device, way):
     ranks.run(2, ours, tmp_path, False, device, transport="peer", capacity=128, timeout=300, **way)
 
@@ -69,6 +72,19 @@ def test_over_the_peer_transport(tmp_path, device, way):
 @pytest.mark.parametrize("way", WAYS[::2], ids=str)
 def test_compiled(tmp_path, way):
     ranks.run(2, ours, tmp_path, False, compiled=True, **way)
+
+
+def idle(device):
+    whole = with_adapters(build(device=device).requires_grad_(False))[1].experts
+    model = DistributedDataParallel(shard_experts(copy.deepcopy(whole), everyone(device)))
+    x, ids = torch.randn(2, TOKENS, H).to(device), torch.tensor([0, 1], device=device).expand(2, TOKENS, 2)
+    for module, rows in ((whole, slice(None)), (model, dist.get_rank())):
+        module(x[rows], ids[rows], torch.ones_like(x[rows, :, :2])).square().mean().backward()
+    assert_close(*([weight.grad for weight in each.adapter.parameters()] for each in (model.module, whole)))
+
+
+def test_a_rank_whose_experts_get_no_tokens_takes_part(device):
+    ranks.run(2, idle, device)
 
 
 def ours_under_fsdp(packed, dp):

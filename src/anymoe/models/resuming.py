@@ -13,7 +13,7 @@ from anymoe.models import private
 from anymoe.models.checkpoint.load import load
 from anymoe.models.lora.folder import WEIGHTS
 from anymoe.models.lora.inject import is_packed
-from anymoe.nn.adapters import MIXED, USE_PEFT, Adapter
+from anymoe.nn.adapters import MIXED, USE_PEFT, Adapter, has_adapters
 from anymoe.nn.stacks import SHARDING, layout_of
 from anymoe.private import checked_name, wraps
 
@@ -63,7 +63,7 @@ def _check_trainer(trainer: Any) -> None:
         adapters = (module for module in model.modules() if isinstance(module, Adapter))
         if any(weight.requires_grad for adapter in adapters for weight in adapter.parameters()):
             raise ValueError(MIXED)
-    elif hasattr(model, "save_pretrained") and is_packed(model) and _whole_experts(model):
+    elif hasattr(model, "save_pretrained") and is_packed(model) and (_whole_experts(model) or has_adapters(model)):
         if trainer.args.save_strategy != "no":
             raise ValueError(f'Trainer cannot save a packed model: {USE_PEFT}, or set save_strategy="no"')
         if (reference := getattr(trainer, "ref_model", None)) is not None and not _whole_experts(reference):

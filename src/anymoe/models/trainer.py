@@ -86,10 +86,10 @@ def _follow_trainer() -> None:
         """Every training comes here before its first step, and after `model_init`."""
         from transformers.optimization import Adafactor  # which imports PEFT, if it is installed
 
-        if _saves_itself(self.model):
-            check_savable(self.model)
-        else:
+        if not _saves_itself(self.model):
             _saved(self.model)  # which refuses what it cannot hold
+        elif self.args.save_strategy != "no":
+            check_savable(self.model)
         if self.args.save_on_each_node:
             raise ValueError("save_on_each_node is set, but sharded experts need a folder that all ranks share")
         optimizer = original(self, *args, **kwargs)

@@ -14,6 +14,7 @@ from anymoe.models.llama4 import SparseLlama4Experts
 from anymoe.models.lora import dropout
 from anymoe.models.lora.forward import Method, transposed
 from anymoe.nn.adapters import MIXED, has_adapters
+from anymoe.nn.experts import Experts
 from anymoe.nn.linear import PackedLinear
 from anymoe.nn.stacks import SHARDING, layout_of, shapes_of
 from anymoe.parallel.sharded import sharded_modules, shares_of
@@ -30,6 +31,7 @@ def inject(original: Method, self: Any, model: nn.Module, adapter_name: str, *ar
     config = self.peft_config[adapter_name]
     _check_unmixed(model, config)
     _check_sharded(model, config)
+    _check_own_experts(model, config)
     dropout.allow(model, config)
     with _as_decoded(model) if is_packed(model) and _check_packed(model, config) else contextlib.nullcontext():
         return original(self, model, adapter_name, *args, **kwargs)
@@ -79,6 +81,15 @@ def _check_sharded(model: nn.Module, config: Any) -> None:
     for name, (module, _) in sharded_modules(model).items():
         if getattr(config, "bias", None) == "all" and "down_proj_bias" in shares_of(module):
             raise ValueError(f"bias is 'all', but must not be, since the biases of {name} are sharded")
+
+
+def _check_own_experts(model: nn.Module, config: Any) -> None:
+    """PEFT takes its own path on `anymoe.nn.Experts`, which needs plain and whole stacks."""
+    targets = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
+    for name, module in model.named_modules():
+        if isinstance(module, Experts) and (is_packed(module) or hasattr(module, SHARDING)):
+            for stack in (stack for stack in projections(module) if f".{name}.{stack}".endswith(targets)):
+                raise ValueError(f"target_parameters names {name}.{stack}, which needs anymoe.nn.add_adapters instead")
 
 
 def _check_packed(model: nn.Module, config: Any) -> bool:
