@@ -3,7 +3,6 @@
 Our adapters and sharding attach to such a module as attributes, PEFT's come as keywords, and all take effect here.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -117,9 +116,8 @@ def joined(pairs: list[Adapter]) -> Adapter:
     """The sum of several adapters is one whose rank is the sum of theirs."""
     if len(pairs) == 1:
         return pairs[0]
-    return torch.cat([math.prod(scale, start=a) for a, _, *scale in pairs], 1), torch.cat(
-        [pair[1] for pair in pairs], 2
-    )
+    scaled = [pair[0] * pair[2] if len(pair) == 3 else pair[0] for pair in pairs]
+    return torch.cat(scaled, 1), torch.cat([pair[1] for pair in pairs], 2)
 
 
 def run_experts(

@@ -40,7 +40,8 @@ def inject(original: Method, self: Any, model: nn.Module, adapter_name: str, *ar
 def inject_unpacked(why: str, original: Method, self: Any, model: Any, adapter_name: str, *args: Any, **kw: Any) -> Any:
     """For a release of PEFT that we cannot follow, which would pass over packed weights."""
     _check_unmixed(model, self.peft_config[adapter_name])
-    if is_packed(model) or (sharded_modules(model) and getattr(self.peft_config[adapter_name], "target_parameters", 0)):
+    stacks = getattr(self.peft_config[adapter_name], "target_parameters", None)
+    if is_packed(model) or (stacks and sharded_modules(model)):
         raise ImportError(f"packed or sharded weights need peft 0.22 or later: {why}")
     return original(self, model, adapter_name, *args, **kw)
 
