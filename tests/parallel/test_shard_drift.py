@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import os
 from unittest import mock
 
@@ -18,7 +19,7 @@ from torch.testing import assert_close
 
 import ranks
 from anymoe.formats import pack
-from anymoe.nn import MoE
+from anymoe.nn import Experts, MoE
 from anymoe.parallel import check, shard_experts, watch
 
 H, CPU = 64, torch.device("cpu")
@@ -148,14 +149,172 @@ def test_tokens_are_compared_in_a_compiled_call():
     assert alike(2, tokens, "own", 5, 8, compiled=True)[0] == 5
 
 
-def late(device):
-    with mock.patch.object(watch, "CALLS", 2):
-        return tokens("dropout", watch.EARLY + 1, 8, device, replicated=True, transport="peer", capacity=16)[0]
+def drifting(device, transport, how, count=2, closure=False):
+    """Two layers. After the passes that are awaited, the last rank's tokens differ once, in the second layer alone."""
+    layers = torch.nn.ModuleList(Experts(16, 8, 12, device=device) for _ in range(2))
+    capacity = 2 * dist.get_world_size()  # more than two tokens are summed by an all-reduce
+    shard_experts(layers, everyone(device), replicated=True, transport=transport, capacity=capacity, timeout=60)
+    optimizer, odd = torch.optim.SGD(layers.parameters(), 1.0), dist.get_rank() == dist.get_world_size() - 1
+    x, ids, results = torch.randn(4, 16).to(device), torch.tensor([[0], [11], [5], [6]]).to(device), []
+    other = {"values": x[:count] * 1.14, "rounding": x[:count].bfloat16().float(), "fewer": x[: count - 1]}[how]
+    before = layers[1].down_proj.to_local().clone()
+
+    def forward(second):
+        for layer, given in zip(layers, (x[:count], second), strict=True):
+            results.append(layer(given, ids[: len(given)], given.new_ones(len(given), 1)))
+        return results[-1].sum()
+
+    def backward():
+        forward(other if odd else x[:count]).backward()
+
+    def step(_):
+        optimizer.step(backward) if closure else (backward(), optimizer.step())
+
+    with mock.patch.object(watch, "EARLY", 1):
+        with torch.no_grad():
+            forward(x[:count]), forward(x[:count])
+        results.clear()
+        error = first_error(step, 1)
+    assert error is None or all(result.isnan().all() for result in results[1:])
+    return error, torch.equal(before, layers[1].down_proj.to_local())
 
 
+@pytest.mark.parametrize(
+    ("world", "how", "count"),
+    [
+        (2, "values", 2),
+        *(
+            pytest.param(*case, marks=exhaustive)
+            for case in [(3, "values", 4), (2, "fewer", 2), (3, "fewer", 3), (2, "fewer", 4)]
+        ),
+    ],
+)
+def test_no_step_is_taken_on_tokens_that_drifted(device, transport, world, how, count):
+    (_, message), unchanged = alike(world, drifting, device, transport, how, count, closure=world == 3)
+    assert f"ranks 0 and {world - 1} hold different tokens" in message
+    assert unchanged
+
+
+@exhaustive
+def test_a_step_is_taken_on_tokens_that_differ_by_rounding(device, transport):
+    assert alike(2, drifting, device, transport, "rounding") == (None, False)
+
+
+def unseen_by_the_host(device, closure):
+    """As on a GPU that lags behind its host, no call finds the fault of an earlier one."""
+    with mock.patch("anymoe.parallel.transport.peer.Peer.poll"):
+        return drifting(device, "peer", "values", closure=closure)
+
+
+@exhaustive
 @pytest.mark.kernels
-def test_under_peer_a_comparison_of_tokens_is_read_when_the_next_is_due(device):
-    assert alike(2, late, device) == watch.EARLY + 2 * 2
+@pytest.mark.parametrize("closure", [False, True])
+def test_an_optimizer_waits_for_the_devices_verdict(device, closure):
+    (_, message), unchanged = alike(2, unseen_by_the_host, device, closure)
+    assert "hold different tokens" in message
+    assert unchanged
+
+
+def uneven_passes():
+    """The pass that drifts ends before its usual last layer."""
+    layers = shard_experts(torch.nn.ModuleList(build() for _ in range(2)), everyone(), replicated=True)
+    x, optimizer = torch.randn(4, H), torch.optim.SGD(layers.parameters(), 1.0)
+    for _ in range(watch.EARLY + 1):
+        layers[1](layers[0](x))
+    layers[0](x + dist.get_rank()).sum().backward()
+    before = layers[0].router.weight.clone()
+    with pytest.raises(ValueError, match="hold different tokens"):
+        optimizer.step()
+    assert torch.equal(before, layers[0].router.weight)
+
+
+def test_tokens_that_were_not_compared_yet_are_compared_before_a_step():
+    ranks.run(2, uneven_passes)
+
+
+@torch.no_grad()
+def captured(device, transport):
+    """Where there is no graph, the calls are made as in a capture, in which the host reads nothing."""
+    layer = Experts(16, 8, 2, device=device)
+    shard_experts(layer, everyone(device), replicated=True, transport=transport, capacity=8, timeout=60)
+    x, routing = torch.randn(2, 16).to(device), (torch.arange(2, device=device)[:, None], torch.ones(2, 1).to(device))
+    replay = mock.patch.object(watch, "capturing", return_value=True)(lambda _: layer(x, *routing))
+    layer(x, *routing)
+    if device.type == "cuda":
+        gc.collect()  # freeing an earlier test's buffer would wait for the GPU
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            layer(x, *routing)
+        replay = graph.replay
+    replay()
+    check(layer)
+    for sign in (1, -1):  # the second replay is in step again
+        x += sign * dist.get_rank()
+        with (
+            mock.patch("anymoe.parallel.transport.peer.Peer.poll") if transport == "peer" else contextlib.nullcontext()
+        ):
+            replay()
+    with pytest.raises(ValueError, match="ranks 0 and 1 hold different tokens"):
+        layer.state_dict()
+
+
+def test_tokens_are_compared_in_the_replays_of_a_graph(device, transport):
+    if device.type == "cuda" and transport == "collective":
+        pytest.skip("a graph cannot hold gloo's all-reduce")
+    ranks.run(2, captured, device, transport)
+
+
+def only_the_experts(way):
+    """The shared expert differs by design."""
+    layer = build(shared_intermediate=12)
+    shard_experts(layer.experts, everyone())
+    shared = [weight for name, weight in layer.named_parameters() if name.startswith("shared")]
+    torch.manual_seed(dist.get_rank())
+    torch.nn.init.normal_(layer.router.weight if way == "seeds" else shared[0])
+    call, optimizer = compile_whole(layer) if way == "compiled" else layer, torch.optim.AdamW(layer.parameters())
+
+    def step(_):
+        with torch.set_grad_enabled(way != "seeds"):
+            loss = call(torch.randn(4, H)).square().mean()
+        loss.backward()
+        if way == "averaged":
+            dist.all_reduce(layer.router.weight.grad)
+        optimizer.step()
+
+    return first_error(step, watch.EARLY)
+
+
+@pytest.mark.parametrize("way", ["seeds", "eager", "averaged", pytest.param("compiled", marks=exhaustive)])
+def test_the_router_beside_experts_that_were_given_alone(way):
+    if (error := alike(2, only_the_experts, way)) is None:
+        assert way == "averaged"
+    else:
+        assert error[0] == 1
+        assert "router.weight differs between ranks 0 and 1" in error[1]
+        assert {"seeds": "one seed", "eager": "DistributedDataParallel", "compiled": "Distributed"}[way] in error[1]
+
+
+def hand_made_router(averaged):
+    """No module holds both. The layer before them differs by design."""
+    experts, router = shard_experts(Experts(H, 8, 4), everyone()), torch.nn.Linear(H, 4, bias=False)
+    torch.manual_seed(dist.get_rank())
+    before = torch.nn.Linear(H, H)
+    optimizer = torch.optim.AdamW([*before.parameters(), *router.parameters(), *experts.parameters()])
+
+    def step(_):
+        weights, ids = router(x := before(torch.randn(4, H))).softmax(1).topk(2)
+        experts(x.view(4, H), ids, weights).square().mean().backward()
+        if averaged:
+            dist.all_reduce(router.weight.grad)
+        optimizer.step()
+
+    return first_error(step, watch.EARLY)
+
+
+def test_a_router_that_only_the_autograd_graph_leads_to():
+    step, message = alike(2, hand_made_router, False)
+    assert step == 1
+    assert f"routing weight 1, of shape [4, {H}], differs between ranks 0 and 1" in message
+    assert alike(2, hand_made_router, True) is None
 
 
 def one_ranks_file(folder):

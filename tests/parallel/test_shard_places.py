@@ -1,5 +1,6 @@
 """Ranks that fall out of step get the same error, which says where each one is. Frozen ranks keep in step."""
 
+import contextlib
 import copy
 import datetime
 import logging
@@ -60,9 +61,64 @@ def test_ranks_in_different_layers(device, transport, world, options, stage, pas
     assert re.search(f"rank 0 is in the {stage} of 1 and rank 1 is in the {stage} of 0, but all must", error)
 
 
-def test_ranks_in_layers_that_were_sharded_separately():
-    (error,) = set(ranks.run(2, abandon_a_batch, torch.device("cpu"), "collective", {"separately": True}))
-    assert "ranks 0 and 1 are in different exchanges" in error
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("world", "options"), [(2, {"replicated": True}), (3, {})])
+def test_ranks_in_layers_that_were_sharded_separately(device, transport, world, options):
+    (error,) = set(ranks.run(world, abandon_a_batch, device, transport, options | {"separately": True}))
+    assert re.search(r"ranks (0 and 1|1 and 2) are in different exchanges: .* of a lone Experts", error)
+
+
+def late_in_turn(device):
+    """Each rank keeps the other waiting for longer than it takes to look for ranks that wait apart."""
+    layers, whole = build(device, "peer", separately=True)
+    for turn, rank in enumerate([None, None, 0, 1]):
+        time.sleep(2.5 * (rank == dist.get_rank()))
+        with torch.no_grad():
+            torch.testing.assert_close(layers[turn % 2](*batch(device, 0)), whole[turn % 2](*batch(device, 0)))
+    anymoe.parallel.check(layers)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.kernels
+def test_a_rank_that_is_only_late_is_no_mismatch(device):
+    ranks.run(2, late_in_turn, device)
+
+
+@torch.no_grad()
+def leave_the_first_pass(device, transport):
+    """The hosts meet in a layer's first call, but rank 1 is in a second one."""
+    layers, _ = build(device, transport)
+    layers[0](*batch(device, 0))
+    return error_of(layers, lambda: layers[dist.get_rank() != 1](*batch(device, 0)))
+
+
+@torch.no_grad()
+def too_long(device, transport):
+    """Only rank 0's call needs an all-reduce, and its host is waiting for the others' before the devices disagree."""
+    layers, _ = build(device, transport, replicated=True)
+    with mock.patch("anymoe.parallel.watch.EARLY", 0), contextlib.ExitStack() as patches:
+        layers[0](*batch(device, 0))
+        if transport == "peer":
+            peer, start = layers[0]._anymoe_sharding.link.transport, time.monotonic()
+            poll = peer.poll
+            patches.enter_context(
+                mock.patch.object(peer, "poll", side_effect=lambda: time.monotonic() > start + 1 and poll())
+            )
+        inputs = [torch.cat([part] * (1 if dist.get_rank() else 5)) for part in batch(device, 0)]
+        return error_of(layers, lambda: layers[0](*inputs))
+
+
+@pytest.mark.parametrize("world", WORLDS[:2])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        pytest.param(leave_the_first_pass, "in the dispatch of 1 and rank 1 is in the dispatch of 0", id="first"),
+        pytest.param(too_long, "ranks 0 and 1 hold different tokens", id="long", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_meeting_of_hosts_that_some_do_not_come_to(device, transport, world, fault, message):
+    (error,) = set(ranks.run(world, fault, device, transport))
+    assert message in error
 
 
 def skip_backward(device, transport, how, options):

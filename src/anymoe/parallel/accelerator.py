@@ -4,27 +4,31 @@ For any other model they do what they did.
 """
 
 import functools
-import shutil
 import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
+from anymoe.parallel import journal
+from anymoe.parallel.agreement import meet
 from anymoe.parallel.optimizers import loading_shares, saving_shares
 from anymoe.parallel.sharded import sharded_modules, shares_of
 from anymoe.parallel.staging import STAGE, staged
 from anymoe.parallel.state import gather_whole
+from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
+from anymoe.parallel.watch import WATCHES
 from anymoe.parallel.wrappers import MESHES
 from anymoe.private import wraps
 
 # Called by each `shard_experts`. `anymoe.models` adds what does the same for transformers.
 FOLLOWERS: list[Callable[[], None]] = []
 _prepared: weakref.WeakSet[Any] = weakref.WeakSet()  # the accelerators that hold a sharded model
-_saving: set[Any] = set()  # those of them that are in `save_state`
 
 
 def meet_for(model: Any, call: str) -> None:
@@ -34,8 +38,14 @@ def meet_for(model: Any, call: str) -> None:
             watch.meet(call)
             watch.check()
             watch.compare_weights(wait=True, stepped=True)
-            if watch.same_tokens:
+            if watch.same_tokens and not watch.link.peer:
                 watch.compare_tokens(wait=True)
+
+
+def meet_everyone(call: str) -> None:
+    """A barrier for the whole job, in which a rank that has come alone gets an error."""
+    timeout = max((watch.timeout for watch in WATCHES.values()), default=DEFAULT_TIMEOUT)
+    meet(dist.group.WORLD, timeout, call)  # type: ignore[arg-type]
 
 
 @functools.cache
@@ -53,12 +63,14 @@ def follow_accelerate() -> None:
         return any(isinstance(weight, DTensor) and id(weight) not in shares for weight in model.parameters())
 
     def prepare(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(sharded_modules, [*args, *kwargs.values()])):
+        given = [*args, *kwargs.values()]
+        if any(holds_shares(one) if isinstance(one, Optimizer) else sharded_modules(one) for one in given):
             _check_accelerator(self)
             _prepared.add(self)
         return original(self, *args, **kwargs)
 
-    for method in ("prepare", "prepare_model"):  # `prepare(shard_experts(...))` finds the first before it is wrapped
+    # `prepare(shard_experts(...))` finds the first before it is wrapped.
+    for method in ("prepare", "prepare_model", "prepare_optimizer"):
         wraps(f"accelerate:Accelerator.{method}")(prepare)
 
     @wraps("accelerate:Accelerator.get_state_dict")
@@ -80,39 +92,25 @@ def follow_accelerate() -> None:
             return original(self, model, stage, *args, **kwargs)
 
     @wraps("accelerate:Accelerator.save_state")
-    def save_state(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-        """accelerate would meet `total_limit` by removing old checkpoints before it writes the new one."""
+    def save_state(original: Callable[..., Any], self: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self not in _prepared:
-            return original(self, *args, **kwargs)
-        project = self.project_configuration
-        limit, project.total_limit = project.total_limit, None
-        _saving.add(self)
-        try:
-            folder = original(self, *args, **kwargs)
-        finally:
-            project.total_limit = limit
-            _saving.remove(self)
-        if limit is not None and project.automatic_checkpoint_naming and self.is_main_process:
-            others = [path for path in folder.parent.glob("checkpoint_[0-9]*") if path != folder]
-            for path in sorted(others, key=lambda path: (len(path.name), path.name), reverse=True)[max(limit - 1, 0) :]:
-                shutil.rmtree(path)
-        return folder
+            return original(self, output_dir, *args, **kwargs)
+        return _save_state(self, lambda stage: original(self, str(stage), *args, **kwargs), output_dir)
+
+    @wraps("accelerate:Accelerator.load_state")
+    def load_state(original: Callable[..., Any], self: Any, input_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self in _prepared and input_dir is not None:
+            input_dir = str(journal.readable(Path(input_dir).expanduser()))
+        elif self in _prepared and self.project_configuration.automatic_checkpoint_naming:  # it would trip on a stage
+            input_dir = next(map(str, reversed(_numbered(Path(self.project_dir, "checkpoints")))), None)
+        return original(self, input_dir, *args, **kwargs)
 
     @wraps(SAVE_STATE)
     def save(original: Callable[..., Any], folder: str, states: Any, optimizers: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _saving and not any(holds_shares(optimizer) for optimizer in optimizers):
+        if not any(holds_shares(optimizer) for optimizer in optimizers):
             return original(folder, states, optimizers, *args, **kwargs)
-        ranks, stage = PartialState(), Path(folder, STAGE)
-        stage.mkdir(exist_ok=True)
-        with saving_shares([unwrapped(optimizer) for optimizer in optimizers], folder, ranks.device):
-            original(stage, states, optimizers, *args, **kwargs)
-            ranks.wait_for_everyone()
-            if ranks.is_main_process:
-                for path in list(stage.iterdir()):
-                    path.replace(Path(folder, path.name))
-                stage.rmdir()
-        ranks.wait_for_everyone()
-        return Path(folder)
+        with saving_shares([unwrapped(optimizer) for optimizer in optimizers], folder, PartialState().device):
+            return original(folder, states, optimizers, *args, **kwargs)
 
     @wraps(LOAD_MODEL)
     def load_model(original: Callable[..., Any], model: Any, file: Any, strict: bool = True, **kwargs: Any) -> Any:
@@ -130,6 +128,42 @@ def follow_accelerate() -> None:
             return original(folder, models, optimizers, *args, **kwargs)
         with loading_shares([unwrapped(optimizer) for optimizer in optimizers], folder):
             return original(folder, models, optimizers, *args, **kwargs)
+
+
+def _save_state(accelerator: Any, write: Callable[[Path], Any], given: Any) -> Path:
+    """All of it goes to a stage first, the files of the user's hooks and registered objects too.
+
+    Where accelerate numbers its checkpoints, it would meet `total_limit` by removing old ones before it writes.
+    """
+    project, main = accelerator.project_configuration, accelerator.is_main_process
+    numbered = project.automatic_checkpoint_naming
+    target = Path(project.project_dir, "checkpoints", f"checkpoint_{project.iteration}") if numbered else Path(given)
+    folder = target.parent if numbered else target
+    if numbered and target.exists():
+        raise ValueError(f"{target} already exists: set project_configuration.iteration to the next free number")
+    if main:
+        journal.begin(folder)
+    meet_everyone("accelerate's save_state")
+    project.automatic_checkpoint_naming = False
+    try:
+        write(folder / STAGE)
+    finally:
+        project.automatic_checkpoint_naming = numbered
+    accelerator.wait_for_everyone()
+    if main and numbered:
+        journal.commit(folder, target)
+        others = [path for path in reversed(_numbered(folder)) if path != target]
+        for path in () if project.total_limit is None else others[max(project.total_limit - 1, 0) :]:
+            journal.discard(path)
+    elif main:
+        journal.commit(folder)
+    accelerator.wait_for_everyone()
+    return target
+
+
+def _numbered(folder: Path) -> list[Path]:
+    """accelerate's checkpoints, the oldest first."""
+    return sorted(folder.glob("checkpoint_[0-9]*"), key=lambda path: (len(path.name), path.name))
 
 
 def unwrapped(optimizer: Any) -> Any:

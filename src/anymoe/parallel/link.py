@@ -66,10 +66,17 @@ class Link:
         self.layers[layer.tag.data_ptr()] = layer
         return layer
 
-    def meet(self, tag: Tensor, stage: Stage, *numbers: int) -> list[list[int]]:
+    def meet(self, tag: Tensor, stage: Stage, first: int = 0, second: int = 0) -> list[list[int]]:
         """As `Collective.meet`. A compiler's CUDA graph may hand over a copy of the tag, which names no layer."""
         layer = self.layers.get(tag.data_ptr())
-        return self.hosts.meet(stage + (0 if layer is None else layer.number), *numbers)
+        if self.peer:
+            self._call_at(tag, stage)
+        place = stage + (0 if layer is None else layer.number)
+        return self.hosts.meet(place, first, second, self.transport if self.peer else None)
+
+    def _call_at(self, tag: Tensor, stage: Stage) -> None:
+        """A peer exchange of no rows, in which the devices compare places and sketches."""
+        self.move(tag, stage, [tag.new_empty(0, 1)], tag.new_zeros(self.size), 0, False)
 
     def move(
         self, tag: Tensor, stage: Stage, tensors: list[Tensor], splits: Tensor, rows: int | None, reverse: bool
@@ -87,12 +94,15 @@ class Link:
 
         Unless it may `wait`, the peer transport leaves a fault for later.
         """
-        if not self.peer:
-            self.meet(tag, Stage.COMPARISON)
-            return
-        self.move(tag, Stage.COMPARISON, [tag.new_empty(0, 1)], tag.new_zeros(self.size), 0, False)
-        if wait:
+        if self.peer and wait:
+            self._call_at(tag, Stage.COMPARISON)
             self.check()
+        else:
+            self.meet(tag, Stage.COMPARISON)
+
+    def spoil(self, total: Tensor) -> Tensor:
+        """Makes another collective's result NaN, as the peer transport's own are, if that has a fault."""
+        return total.masked_fill_(self.transport.buffers.state[1] != 0, torch.nan) if self.peer else total
 
     def carry(self, tensors: list[Tensor], sent: list[int], received: list[int], least: int = 0) -> list[Tensor]:
         """Over the collective transport: the rows received, padded to `least`. The GPU may be idle, so it is brief."""
@@ -105,8 +115,8 @@ class Link:
         return results
 
     def check(self) -> None:
+        self.hosts.check()  # first: the device may still be waiting for a rank that the hosts know to be lost
         self.transport.check()
-        self.hosts.check()
 
     def overflow(self, rank: int, tokens: int) -> ValueError:
         return ValueError(_OVERFLOW.format(rank=rank, rows=tokens, most=self.capacity))

@@ -5,7 +5,7 @@ import functools
 import shutil
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,10 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 
 from anymoe.parallel.agreement import gather
 from anymoe.parallel.gradients import as_gradients
+from anymoe.parallel.overwriting import follow_checkpoints
 from anymoe.parallel.state import check_own, cut_like
-from anymoe.parallel.watch import EARLY, STEPS, WATCHES, capturing
+from anymoe.parallel.transport.collective import capturing
+from anymoe.parallel.watch import EARLY, STEPS, WATCHES
 from anymoe.private import wraps
 from anymoe.private.torch import in_backward
 
@@ -43,6 +45,7 @@ _outermost: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # ZeRO steps an inne
 
 @functools.cache
 def follow_optimizers() -> None:
+    follow_checkpoints()
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
     for method in ("unscale_", "step"):
@@ -55,11 +58,12 @@ def _scale(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *arg
         return original(scaler, optimizer, *args, **kwargs)
 
 
-def _before_step(optimizer: Optimizer, *_: Any) -> None:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
     if torch.compiler.is_compiling():
-        return
+        return None
     record = _records.get(optimizer) or _records.setdefault(optimizer, _Record())
     _restore_groups(optimizer, record)  # after a step that raised
+    _check_tokens(optimizer)
     if record.state is not optimizer.state:
         for weight, entry in optimizer.state.items():
             for key, value in entry.items():
@@ -73,6 +77,31 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if any(len(pair) > 1 for pair in parts):
         record.groups, record.parts = optimizer.param_groups, parts
         optimizer.param_groups = [part for pair in parts for part in pair]
+    if not any(watch.same_tokens for watch in WATCHES.values()):
+        return None
+    if callable(kwargs.get("closure")):
+        return args, kwargs | {"closure": functools.partial(_run_closure, optimizer, kwargs["closure"])}
+    if len(args) == 2 and callable(args[1]):
+        return (args[0], functools.partial(_run_closure, optimizer, args[1])), kwargs
+    return None
+
+
+def _run_closure(optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    loss = closure(*args, **kwargs)
+    _check_tokens(optimizer)
+    return loss
+
+
+def _check_tokens(optimizer: Optimizer) -> None:
+    """No weight moves by the gradients of tokens that had drifted apart."""
+    if watches := [watch for watch in WATCHES.values() if watch.unseen or watch.in_graph]:
+        held = _ids(optimizer)
+        for watch in watches:
+            watch.before_step(held)
+
+
+def _ids(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
 
 
 def _by_kind(group: Group) -> list[Group]:
@@ -100,8 +129,9 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     _outermost.clear()
     record.steps += 1
     if (record.steps <= EARLY or record.steps % STEPS == 0) and not in_backward():
-        held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        held = _ids(optimizer)
         for watch in list(WATCHES.values()):
+            watch.routers.confirm(held)
             if not capturing(watch.device) and not held.isdisjoint(map(id, watch.replicas().values())):
                 watch.see_step(record.steps)
 
@@ -135,8 +165,14 @@ def saving_shares(optimizers: Sequence[Optimizer], folder: str | Path, device: t
         for optimizer in optimizers:
             hooks.enter_context(optimizer.register_state_dict_post_hook(replace))
         yield
-    for old in Path(folder).glob(f"{_FOLDER}-{'[0-9a-f]' * 8}") if dist.get_rank() == 0 else ():
-        if old.name != name:
+    if dist.get_rank() == 0:
+        remove_other_shares(Path(folder), [name])
+
+
+def remove_other_shares(folder: Path, kept: Collection[str]) -> None:
+    """Those that earlier saves left with `saving_shares`."""
+    for old in folder.glob(f"{_FOLDER}-{'[0-9a-f]' * 8}"):
+        if old.name not in kept:
             shutil.rmtree(old)
 
 

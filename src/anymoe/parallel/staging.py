@@ -16,6 +16,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 STAGE = ".unfinished"
+_PICKLES_INDEX = "pytorch_model.bin.index.json"  # of accelerate's `safe_serialization=False`
 
 
 @contextlib.contextmanager
@@ -34,18 +35,20 @@ def staged(folder: Path, variant: str | None = None) -> Iterator[Path]:
 
 
 def _move_in(stage: Path, folder: Path, variant: str) -> None:
-    stem, index = f"model{variant}", stage / f"model.safetensors.index{variant}.json"
-    pattern = rf"{re.escape(stem)}((-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}})?\.safetensors"
+    pickled = (stage / _PICKLES_INDEX).exists()
+    stem, suffix = ("pytorch_model", "bin") if pickled else (f"model{variant}", "safetensors")
+    index = stage / (_PICKLES_INDEX if pickled else f"model.safetensors.index{variant}.json")
+    pattern = rf"{re.escape(stem)}((-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}})?\.{suffix}"
     old = sorted(
         (path for path in folder.iterdir() if re.fullmatch(pattern, path.name)), key=lambda path: len(path.name)
     )
-    files = sorted(stage.glob("*.safetensors"))
-    if files in ([], [stage / f"{stem}.safetensors"]):  # that replaces another at once, and prevails over an index
-        _sync(stage)
+    files = sorted(stage.glob(f"*.{suffix}"))
+    if files in ([], [stage / f"{stem}.{suffix}"]):  # that replaces another at once, and prevails over an index
+        sync(stage)
         for path in list(stage.iterdir()):
             path.replace(folder / path.name)
         return
-    names = [f"{stem}-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1)]
+    names = [f"{stem}-{number:05}-of-{len(files):05}.{suffix}" for number in range(1, len(files) + 1)]
     if any((folder / name).exists() for name in names):
         tagged = f"{stem}-{uuid.uuid4().hex[:8]}"
         names = [name.replace(stem, tagged, 1) for name in names]
@@ -53,10 +56,9 @@ def _move_in(stage: Path, folder: Path, variant: str) -> None:
     weight_map: dict[str, str] = {}
     size = sum(path.stat().st_size for path in files)
     for path, name in zip(files, names, strict=True):
-        with safe_open(path, "pt") as opened:
-            weight_map |= dict.fromkeys(opened.keys(), name)
+        weight_map |= dict.fromkeys(_keys_in(path), name)
     index.write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2, sort_keys=True))
-    _sync(stage)
+    sync(stage)
 
     for path, name in zip(files, names, strict=True):
         path.replace(folder / name)
@@ -66,7 +68,22 @@ def _move_in(stage: Path, folder: Path, variant: str) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(stage: Path) -> None:
-    for path in stage.iterdir():
-        with path.open("rb+") as file:
-            os.fsync(file.fileno())
+def _keys_in(path: Path) -> list[str]:
+    if path.suffix == ".bin":
+        weight_map = json.loads(path.with_name(_PICKLES_INDEX).read_text())["weight_map"]
+        return [key for key, name in weight_map.items() if name == path.name]
+    with safe_open(path, "pt") as opened:
+        return opened.keys()
+
+
+def sync(path: Path, files: bool = True) -> None:
+    """Writes a file to the disk, or a folder's names and, with `files`, all that it holds."""
+    for one in [*(path.rglob("*") if files else ()), path]:
+        descriptor = os.open(one, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError:
+            if not one.is_dir():  # which some file systems cannot do for a folder
+                raise
+        finally:
+            os.close(descriptor)

@@ -1,7 +1,8 @@
 """Compares what the ranks must hold alike: the weights that are not sharded and, with the same tokens, the tokens.
 
 The host waits for the first comparisons, since most mistakes show there. A later one is started on the device and read
-when the next is due, so that it costs no wait, and all ranks raise in the same call.
+when the next is due, so that it costs no wait, and all ranks raise in the same call. Under the peer transport the
+devices compare the tokens in each call's own exchange.
 """
 
 import functools
@@ -17,6 +18,9 @@ from torch.distributed.tensor import DTensor
 
 from anymoe.parallel.agreement import gather, meet
 from anymoe.parallel.link import Link
+from anymoe.parallel.routers import Routers
+from anymoe.parallel.transport.collective import capturing
+from anymoe.parallel.transport.headers import different_tokens
 
 EARLY, STEPS, CALLS = 3, 16, 32  # comparisons that are awaited; then optimizer steps, and calls, between two
 _WEIGHTS, _VALUES, _TOKENS = 256, 64, 256  # the most that are sampled: weights, values of each, tokens of a call
@@ -29,10 +33,6 @@ WATCHES: weakref.WeakValueDictionary[str, "Watch"] = weakref.WeakValueDictionary
 Explain = Callable[[int, int], str]  # (rank, row) that differs from rank 0's
 
 
-def capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 class Watch:
     """One for all layers of a `shard_experts` call over several ranks."""
 
@@ -43,6 +43,9 @@ class Watch:
         self.parts = weakref.WeakValueDictionary(module.named_modules())  # which outlive a list made for the call
         self.same_tokens, self.ranks = same_tokens, set(dist.get_process_group_ranks(link.group))
         self.first: Tensor | None = None  # the tag of the layer that was called first
+        self.latest = self.last = 0  # the addresses of the tags of the latest call, and of the last pass's last
+        self.routers = Routers()
+        self.unseen = self.in_graph = False  # whether calls since `before_step`, or any replays, may have drifted
         self.stepping = link.add_layer("the weights after an optimizer's step")
         self.passes = self.noted = 0
         self.pending: dict[str, tuple[Tensor, Any, Explain]] = {}
@@ -54,24 +57,62 @@ class Watch:
                     (torch.randint(2, shape, generator=generator, device="cpu") * 2 - 1).to(device, torch.float32)
                     for shape in ((_TOKENS,), (width, _VALUES))
                 )
+                # Equal sizes would cancel what the tokens share, and miss a swap of two.
+                self.signs *= 0.5 + torch.rand(_TOKENS, generator=generator, device="cpu").to(device)
                 self.sketches = self.signs.new_zeros(CALLS + 1, width)  # a row for each call, and one for a count
                 self.rows, self.ramp = self.sketches.unbind(), torch.arange(width, device=device).float()
+                self.replayed = self.signs.new_zeros(link.size, 1, dtype=torch.bool)  # the ranks that drifted in one
+            if link.peer:
+                link.transport.tolerance.fill_(_TOKEN_NOISE)
 
-    def see_call(self, tag: Tensor, x: Tensor | None) -> None:
-        if (self.first is not None and not self.same_tokens) or capturing(self.device):
-            return
-        if self.first is None:
+    def see_call(self, tag: Tensor, x: Tensor | None, weights: Tensor | None = None) -> None:
+        """`weights` are the routing's, in an uncompiled call."""
+        if self.first is None and not capturing(self.device):
             self.link.line_up(tag, wait=True)
+            self.routers.find_beside(self.link, self._given())
             self.compare_weights(wait=True)
             self.first = tag
-        if not self.same_tokens or x is None:
+        if self.routers.missing and x is not None and weights is not None:
+            self.routers.find_behind(self.link.layers.get(tag.data_ptr()), x, weights)
+        if self.same_tokens and x is not None:
+            self._see_tokens(tag, x)
+
+    def _see_tokens(self, tag: Tensor, x: Tensor) -> None:
+        self.unseen, address, captured = True, tag.data_ptr(), capturing(self.device)
+        self.in_graph |= captured
+        if starts := self.first is not None and address == self.first.data_ptr():
+            self.passes, self.last = self.passes + 1, self.latest
+        self.latest, early = address, self.passes <= EARLY and not captured
+        if self.link.peer:
+            self.link.transport.take_turn()
+            self._sketch(x, self.link.transport.sketch)
+            if early:
+                self.link.line_up(tag, wait=True)
+        elif not captured:
+            self._add_up(x, self.rows[self.noted])
+            self.noted += 1
+            wait = early or address == self.last or (starts and self.noted > 1)  # the last pass ended elsewhere
+            if wait or self.noted == CALLS:
+                self.link.line_up(tag, wait)
+                self.compare_tokens(wait, len(x))
+        elif address == self.last:  # one more all-reduce for a whole pass
+            self.link.line_up(tag, wait=False)
+            self.replayed |= self._share(self._sketch(x, self.signs.new_empty(_VALUES))[None], _TOKEN_NOISE)
+
+    def before_step(self, stepping: set[int]) -> None:
+        """Raises if tokens have drifted, before an optimizer moves the weights that have these ids."""
+        if capturing(self.device):
             return
-        self._note(x)
-        self.passes += (starts := tag.data_ptr() == self.first.data_ptr())
-        wait = self.passes <= EARLY or (starts and not self.link.peer)
-        if wait or self.noted == CALLS:
-            self.link.line_up(tag, wait)
-            self.compare_tokens(wait, len(x))
+        if self.link.peer:
+            if not self.link.transport.raised:  # or a model that was given up would stop every other's optimizer
+                self.link.check()
+        elif self.noted:
+            if stepping.isdisjoint(id(weight) for _, weight in [*self._given(), *self.routers.weights()]):
+                return
+            self.link.line_up(self.stepping.tag, wait=True)
+            self.compare_tokens(wait=True)
+        self.unseen = False
+        self._finish_tokens()
 
     def see_step(self, step: int) -> None:
         """After an optimizer's step, counted from 1."""
@@ -84,15 +125,17 @@ class Watch:
 
     def check(self) -> None:
         """Raises what the comparisons under way have found. A rank may call it alone."""
-        for kind in list(self.pending):
-            self._finish(kind)
+        self._finish_tokens()
+        self._finish("weights")
 
-    def _note(self, x: Tensor) -> None:
+    def _add_up(self, x: Tensor, row: Tensor) -> Tensor:
         """Adds tokens up under random signs, which keeps the relative distance between two ranks' tokens."""
-        sample, row = x.detach()[:: len(x) // _TOKENS + 1].float(), self.rows[self.noted]
-        row = row if len(row) == x.shape[1] else row[: x.shape[1]]
-        torch.mv(sample.T, self.signs[: len(sample)], out=row)
-        self.noted += 1
+        sample = (x if len(x) < _TOKENS else x[:: len(x) // _TOKENS + 1]).detach().float()
+        return torch.mv(sample.T, self.signs[: len(sample)], out=row if len(row) == x.shape[1] else row[: x.shape[1]])
+
+    def _sketch(self, x: Tensor, sketch: Tensor) -> Tensor:
+        row = self._add_up(x, self.rows[CALLS])
+        return torch.mv((self.mixer if len(row) == len(self.mixer) else self.mixer[: len(row)]).T, row, out=sketch)
 
     def compare_tokens(self, wait: bool, count: int = 0) -> None:
         """Those of all calls since the last comparison, and the number in this one."""
@@ -101,21 +144,31 @@ class Watch:
         self.sketches.zero_()
         self._start("tokens", sketches, _TOKEN_NOISE, _explain_tokens)
         if wait:
-            self._finish("tokens")
+            self._finish_tokens()
+
+    def _finish_tokens(self) -> None:
+        self._finish("tokens")
+        if self.in_graph and not self.link.peer:
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)  # a graph may have been replayed on any stream
+            drifted = self.replayed.to("cpu", copy=True)
+            self.replayed.zero_()
+            _judge(drifted, _explain_tokens)
+
+    def _given(self) -> list[tuple[str, Tensor]]:
+        if (module := self.module()) is not None:
+            return list(module.named_parameters())
+        return [item for name, part in self.parts.items() for item in part.named_parameters(name, recurse=False)]
 
     def replicas(self) -> dict[str, Tensor]:
         """This rank's values of the weights of which every rank must hold the same."""
-        if (module := self.module()) is not None:
-            weights = list(module.named_parameters())
-        else:
-            weights = [item for name, part in self.parts.items() for item in part.named_parameters(name, recurse=False)]
         found: dict[str, Tensor] = {}
 
         @functools.cache
         def spans_ranks(mesh: DeviceMesh) -> bool:
             return len(self.ranks.intersection(mesh.mesh.flatten().tolist())) > 1
 
-        for name, weight in weights:
+        for name, weight in [*self._given(), *self.routers.weights()]:
             if isinstance(weight, DTensor) and spans_ranks(weight.device_mesh):
                 continue
             if weight.is_meta or nn.parameter.is_lazy(weight) or not weight.is_floating_point():
@@ -157,13 +210,17 @@ class Watch:
         self._finish(kind)
         if self.device.type == "cpu":  # here it costs nothing, and names a rank that is lost
             self.link.check()
+        differences = self._share(rows, noise).to("cpu", non_blocking=True)
+        done = None if self.device.type == "cpu" else torch.accelerator.current_stream(self.device).record_event()
+        self.pending[kind] = differences, done, explain
+
+    def _share(self, rows: Tensor, noise: float) -> Tensor:
+        """The `_differences` of all ranks' rows."""
         with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
             table = rows.new_zeros(self.link.size, *rows.shape)
             table[self.link.rank] = rows
             dist.all_reduce(table, group=self.link.group)
-        differences = _differences(table, noise).to("cpu", non_blocking=True)
-        done = None if self.device.type == "cpu" else torch.accelerator.current_stream(self.device).record_event()
-        self.pending[kind] = differences, done, explain
+        return _differences(table, noise)
 
     def _finish(self, kind: str) -> None:
         if kind in self.pending:
@@ -184,7 +241,4 @@ def _judge(differences: Tensor, explain: Explain) -> None:
 
 
 def _explain_tokens(rank: int, _: int) -> str:
-    return (
-        f"ranks 0 and {rank} hold different tokens, but with replicated=True or split='intermediate' all ranks of the "
-        "mesh must hold the same: give them one batch and one seed"
-    )
+    return different_tokens(rank)

@@ -20,6 +20,8 @@ foreach_norm = require("torch:_foreach_norm")
 take_in_foreach = require("torch.utils._foreach_utils:_foreach_supported_types.append")  # a subclass of Tensor
 gradient_hooks = require("torch:Tensor._post_accumulate_grad_hooks")  # a descriptor
 JOIN_MESHES = "torch.distributed.device_mesh:DeviceMesh._concatenate"  # for `wraps`
+SAVE_CHECKPOINT = "torch.distributed.checkpoint.state_dict_saver:_save_state_dict"  # where every save comes
+SAVE_IN_PROCESS = "torch.distributed.checkpoint._async_process_executor:_AsyncCheckpointProcess.save"
 tree_leaves = require("torch.utils._pytree:tree_leaves")
 
 WRAPPER_CHECKPOINT = "checkpoint_fn"  # on a `checkpoint_wrapper`
@@ -132,6 +134,11 @@ def syncs(ddp: Any) -> bool:
 def groups_of(wrapper: Any) -> list[Any]:
     """DDP's process group, or the first FSDP's with that of its hybrid form. Either may be None."""
     return [getattr(wrapper, name, None) for name in ("process_group", "_inter_node_pg")]
+
+
+def choose_writer(given: Any, checkpoint_id: Any) -> Any:
+    """The one that `torch.distributed.checkpoint.save` would use."""
+    return require("torch.distributed.checkpoint._storage_utils:_storage_setup")(given, checkpoint_id)
 
 
 def symmetric_buffer(size: int, device: torch.device) -> Tensor:

@@ -1,9 +1,10 @@
 """The transport over `all_to_all_single`, which works wherever the process group does."""
 
+import contextlib
 import datetime
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,12 @@ from anymoe.private.torch import watchdog_seconds
 
 _GRACE = 2.0  # seconds that ranks get to answer a roll call, at the least
 _SHARE = 0.8  # of the time after which NCCL's watchdog would end the job, naming nobody
+_GLANCE = datetime.timedelta(seconds=0.2)  # between two looks at the device, of a host that waits for others
+_left_waiting: list[Any] = []  # lines with a meeting that will not end, for which freeing them would wait
+
+
+def capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 class Collective:
@@ -36,16 +43,27 @@ class Collective:
         wanted = self.settings.timeout
         return min(wanted, _SHARE * watchdog_seconds(self.group, self.device)) if self.nccl else wanted
 
-    def meet(self, place: int, first: int = 0, second: int = 0) -> list[list[int]]:
-        """Each rank's two numbers, once all have come to the same place. No rows may move before that."""
+    def meet(self, place: int, first: int = 0, second: int = 0, peer: Any = None) -> list[list[int]]:
+        """Each rank's two numbers, once all have come to the same place. No rows may move before that.
+
+        With a `peer` transport, this rank's device has been sent to that place too. It finds the ranks that went
+        elsewhere without their hosts, and its verdict goes first. The host waits for it only if there is a doubt.
+        """
+        mine = [place, first, second, 0]
+        if peer is not None:
+            mine[3], peer.calls = peer.calls, 0
         if (line := self.places.line) is not None:
-            table = self.tell(torch.tensor([place, first, second], device="cpu"), line)
-        elif self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            table = [[place, first, second]]
+            table = self.tell(torch.tensor(mine, device="cpu"), line, peer and peer.poll)
+        elif capturing(self.device):
+            table = [mine]
         else:
-            table = self.tell(torch.tensor([place, first, second], device=self.device))
+            if peer is not None:
+                peer.check()
+            table = self.tell(torch.tensor(mine, device=self.device))
+        if any(row != mine for row in table) and all(row[3] for row in table) and not capturing(self.device):
+            peer.check()
         self.places.compare([row[0] for row in table])
-        return [row[1:] for row in table]
+        return [row[1:3] for row in table]
 
     def move(
         self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, place: int
@@ -61,10 +79,10 @@ class Collective:
         out_splits = torch.tensor(received, device=self.device)
         return [*self._carry(tensors, sent, received, rows), out_splits]
 
-    def tell(self, values: Tensor, line: Any = None) -> list[list[int]]:
+    def tell(self, values: Tensor, line: Any = None, poll: Callable[[], None] | None = None) -> list[list[int]]:
         """Every rank's vector of integers, on the host."""
         gathered = values.new_empty(self.world, len(values))
-        self.all_to_all(gathered, values.expand_as(gathered).contiguous(), [], [], blocks=True, line=line)
+        self.all_to_all(gathered, values.expand_as(gathered).contiguous(), [], [], blocks=True, line=line, poll=poll)
         return gathered.tolist()
 
     def _carry(self, tensors: Sequence[Tensor], sent: list[int], received: list[int], rows: int | None) -> list[Tensor]:
@@ -84,15 +102,29 @@ class Collective:
             raise silence(self.lost, self.timeout())
 
     def all_to_all(
-        self, target: Tensor, source: Tensor, received: list[int], sent: list[int], blocks: bool, line: Any = None
+        self,
+        target: Tensor,
+        source: Tensor,
+        received: list[int],
+        sent: list[int],
+        blocks: bool,
+        line: Any = None,
+        poll: Callable[[], None] | None = None,
     ) -> None:
-        """With a time-out that names the rank. Under NCCL that needs the host to wait, which it does if `blocks`."""
+        """With a time-out that names the rank. Under NCCL that needs the host to wait, which it does if `blocks`.
+
+        `poll` ends a wait on the `line` by raising.
+        """
         self.check()
+        if poll is not None:
+            poll()
         nccl, seconds, options = self.nccl and line is None, self.timeout(), dist.AllToAllOptions()
         deadline = time.monotonic() + seconds
         if not nccl:
             options.timeout = datetime.timedelta(seconds=seconds)
         work = (self.group if line is None else line).alltoall_base(target, source, received, sent, options)
+        if poll is not None:
+            self._attend(work, line, poll)
         try:
             # NCCL's own timed wait sleeps for a millisecond at a time, and ends the process when the time is up.
             while nccl and blocks and not work.is_completed():
@@ -105,6 +137,22 @@ class Collective:
             if self.lost:
                 raise silence(self.lost, seconds) from error
             raise
+
+    def _attend(self, work: Any, line: Any, poll: Callable[[], None]) -> None:
+        """Returns when the work has ended, well or not."""
+        while True:
+            ended = work.is_completed()
+            with contextlib.suppress(RuntimeError):
+                work.wait(_GLANCE)
+                return
+            try:
+                poll()  # also if it failed: a rank that has raised the same fault may have left
+            except Exception:
+                _left_waiting.append(line)
+                forget_places(self.group)
+                raise
+            if ended:
+                return
 
     def _roll_call(self, deadline: float) -> list[int]:
         """The ranks that do not report to the group's store. Neither gloo's errors nor NCCL's name a rank."""

@@ -62,15 +62,24 @@ def connect(collective: Collective) -> "Peer":
     head = offset_of(world, 0, 0)
     size = offset_of(world, max(settings.max_rows or 0, _TRIAL_ROWS * world), settings.row_bytes) if world > 1 else head
     with contextlib.ExitStack() as undo:
-        buffer, path = together(lambda: _allocate(size, head, device, world, undo))
-        paths = gather(group, device, path)
         store: Any = group.get_group_store()  # where the others would wait for minutes if one rank failed to map
         undo.callback(store.set_timeout, store.timeout)
         store.set_timeout(datetime.timedelta(seconds=_MAPPING_SECONDS))
-        peer = together(lambda: Peer(collective, trial, buffer, *_map(buffer, group, paths)))
+
+        def share(size: int, head: int) -> tuple[Tensor, list[int], object]:
+            buffer, path = together(lambda: _allocate(size, head, device, world, undo))
+            paths = gather(group, device, path)
+            return buffer, *together(lambda: _map(buffer, group, paths))
+
+        shared = share(size, head)
+        peer, boards = together(lambda: Peer(collective, trial, *shared)), collective.places.boards
+        if not all(gather(group, device, device in boards)):
+            board = share(head, head)  # the first rank's serves all
+            boards[device] = board[1][0], board
     together(lambda: _rehearse(peer))
     together(lambda: probe(peer))
-    peer.settings = settings
+    peer.settings, peer.board = settings, boards[device]
+    peer.buffers.state[3] = peer.board[0]
     peer.buffers = peer.buffers._replace(max_rows=settings.max_rows or 0)
     return peer
 

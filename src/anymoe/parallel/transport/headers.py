@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anymoe.operands import Count
 from anymoe.ops.arguments import INTEGERS
-from anymoe.parallel.transport.places import Places
+from anymoe.parallel.transport.places import Places, Stage
 
 UNLIMITED, DEFAULT_TIMEOUT = 2**48, 300.0
 _DTYPES = sorted({dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}, key=str)
@@ -125,6 +125,9 @@ def judge(settings: Settings, places: Places, table: list[list[int]]) -> None:
             text = template.format(value=header.value, dtype=dtype, settings=settings, world=len(table))
             raise ValueError(f"on rank {rank}, {text}")
     places.compare([header.value for header in headers])
+    if headers[0].value % len(Stage) in (Stage.SUM, Stage.SUM_BACKWARD):
+        for rank in (rank for rank, header in enumerate(headers) if header[:4] != headers[0][:4]):
+            raise ValueError(different_tokens(rank))
     for rank, (header, sent) in enumerate(zip(headers, splits, strict=True)):
         if header.form != headers[0].form:
             raise ValueError(
@@ -141,6 +144,13 @@ def judge(settings: Settings, places: Places, table: list[list[int]]) -> None:
         if received > header.receivable:
             limit = "max_rows" if header.receivable == settings.max_rows else "rows"
             raise ValueError(settings.overflow.format(rank=rank, rows=received, limit=limit, most=header.receivable))
+
+
+def different_tokens(rank: int) -> str:
+    return (
+        f"ranks 0 and {rank} hold different tokens, but with replicated=True or split='intermediate' all ranks of the "
+        "mesh must hold the same: give them one batch and one seed"
+    )
 
 
 def silence(ranks: Sequence[int], seconds: float) -> TimeoutError:

@@ -39,6 +39,7 @@ class Places:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.names = ["a layer"]  # the first stands for one whose number is not at hand
         store = dist.PrefixStore(gather(group, device, uuid.uuid4().hex)[0], group.get_group_store())
+        self.boards: dict[torch.device, tuple[int, object]] = {}  # the peer transports': an address, and its holder
         self.line: Any = None
         try:
             line, failure = dist.ProcessGroupGloo(store, group.rank(), group.size(), _CONNECTING), None
@@ -62,11 +63,15 @@ class Places:
         known = [(rank, place) for rank, place in enumerate(places) if place >= len(Stage)]
         for first, *others in filter(None, (known, [(rank, place % len(Stage)) for rank, place in enumerate(places)])):
             for rank in (rank for rank, place in others if place != first[1]):
-                where = " and ".join(f"rank {one} is in {self._describe(places[one])}" for one in (first[0], rank))
-                raise ValueError(
-                    f"ranks {first[0]} and {rank} are in different exchanges: {where}, but all must run the same "
-                    "layers in the same order, forward and backward"
-                )
+                raise self.mismatch(*((one, places[one]) for one in (first[0], rank)))
+
+    def mismatch(self, first: tuple[int, int], second: tuple[int, int]) -> ValueError:
+        """The error for two ranks, each given with its place."""
+        where = " and ".join(f"rank {rank} is in {self._describe(place)}" for rank, place in (first, second))
+        return ValueError(
+            f"ranks {first[0]} and {second[0]} are in different exchanges: {where}, but all must run the same layers "
+            "in the same order, forward and backward"
+        )
 
     def _describe(self, place: int) -> str:
         layer, stage = divmod(place, len(Stage))
@@ -85,5 +90,5 @@ def places_of(group: dist.ProcessGroup, device: torch.device) -> Places:
 
 
 def forget_places(group: dist.ProcessGroup) -> None:
-    """After a time-out, which closes the line."""
+    """After a fault that leaves the line or a board unfit for use."""
     _PLACES.pop(group, None)
