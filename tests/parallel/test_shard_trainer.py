@@ -223,6 +223,23 @@ def test_a_rank_killed_in_trainers_save_leaves_the_last_checkpoint(tmp_path, mom
     assert_close(ranks.run(2, fit, source, tmp_path / "run", 2, True)[0], expected[3:])
 
 
+def killed_in_a_second_run(source, folder):
+    """It has another learning rate, and comes to the step of the first run's checkpoint."""
+    with dying(1, Trainer, "_save_rng_state", 1):
+        fit(source, folder, 2, changes={"learning_rate": 0.1})
+
+
+@exhaustive
+def test_a_rank_killed_as_trainer_saves_a_step_again_leaves_the_old_checkpoint(tmp_path):
+    write(source := tmp_path / "source", num_local_experts=12)
+    expected, checkpoint = ranks.run(2, fit, source, run := tmp_path / "run", 2)[0], tmp_path / "run" / "checkpoint-3"
+    (run / "checkpoint-5" / "notes").touch()
+    ranks.run(2, killed_in_a_second_run, source, run, dies=[1])
+    assert_close(ranks.run(2, fit, source, run, 2, str(checkpoint))[0], expected[3:])
+    assert (run / "checkpoint-5" / "notes").exists()
+    assert not list(run.glob(".*"))
+
+
 def initialised():
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config())

@@ -49,6 +49,8 @@ HAS_PEFT = checked_name("transformers:PreTrainedModel._hf_peft_config_loaded")
 # For `wraps`, which looks them up only when they are needed: Trainer is slow to import.
 INITIALIZE_WEIGHTS = "transformers:PreTrainedModel._initialize_weights"
 TRAINER_SAVE = "transformers:Trainer._save"
+TRAINER_SAVE_CHECKPOINT = "transformers:Trainer._save_checkpoint"
+TRAINER_FOLDER = "transformers:Trainer._get_output_dir"
 TRAINER_SAVE_OPTIMIZER = "transformers:Trainer._save_optimizer_and_scheduler"
 TRAINER_LOAD_OPTIMIZER = "transformers:Trainer._load_optimizer_and_scheduler"
 TRAINER_RESUME = "transformers:Trainer._load_from_checkpoint"

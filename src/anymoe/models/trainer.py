@@ -14,6 +14,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from anymoe.models import private
 from anymoe.models.checkpoint.save import check_savable, save_whole
+from anymoe.models.trainer_saves import follow_saves
 from anymoe.nn.experts import own_draws
 from anymoe.nn.stacks import SHARDING
 from anymoe.parallel.accelerator import holds_shares, meet_for, unwrapped
@@ -29,6 +30,7 @@ Method = Callable[..., Any]
 def follow_transformers() -> None:
     _follow_models()
     _follow_trainer()
+    follow_saves()
 
 
 def _saves_itself(model: Any) -> bool:

@@ -31,7 +31,7 @@ def _sum(part: Tensor, tag: Tensor, name: str, backward: bool) -> Tensor:
         )
     total = part.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     dist.all_reduce(total, group=link.group)
-    return total.to(part.dtype)
+    return link.spoil(total).to(part.dtype)
 
 
 _sum.register_fake(lambda part, *_: part.new_empty(part.shape))

@@ -73,7 +73,7 @@ class Sharding:
         if self.watch is not None and traced:
             weights = _inspect(weights, x.detach() if same_tokens else None, layer.tag, layer.link.name)
         elif self.watch is not None and not x.is_meta and not in_backward():
-            self.watch.see_call(layer.tag, x)
+            self.watch.see_call(layer.tag, x, weights)
         if self.split == "intermediate" and stacks.down_bias is not None:  # only one rank adds it
             stacks = stacks._replace(down_bias=sum_gradient(stacks.down_bias, layer) * layer.link.is_first)
         if same_tokens:
