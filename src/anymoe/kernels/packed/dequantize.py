@@ -58,11 +58,11 @@ def _ptx(code: str, kind: str, splits: bool, has_zeros: bool) -> str:
     if code == "folded":  # the scale comes over 2^120. Times 2^119 twice, it takes what it can of the codes' 2^126
         steps += [fma("t", "scale", "bias"), fma("scale", "t", "bias")]
     for plane in range(planes):
-        if code == "e4m3":  # 0xEA is a & b | c
-            steps += [f"sh{'lr'[plane]}.b32 t, {words}, 4", "and.b32 t, t, 0x07F007F0"]
-            steps += [f"shl.b32 u, {words}, {8 - 8 * plane}", "lop3.b32 t, u, signs, t, 0xEA", fma("t", "t", "bias")]
+        if code == "e4m3":  # each byte is widened with its sign, which a shift then leaves in the top bit
+            steps += [f"prmt.b32 t, {words}, 0, {(0xA280, 0xB391)[plane]}", "mul.lo.u32 t, t, 16"]
+            steps += ["and.b32 t, t, 0x87F087F0", fma("t", "t", "bias")]
         elif code == "int4":
-            steps += [f"shr.u32 t, {words}, {4 * plane}", f"lop3.b32 t, t, 0x000F000F, {whole}, 0xEA"]
+            steps += [f"shr.u32 t, {words}, {4 * plane}", f"lop3.b32 t, t, 0x000F000F, {whole}, 0xEA"]  # a & b | c
             steps += [fma("t", "t", "bias", "zero")]
         else:  # an integer multiply copies a nibble both to the sign and to the lowest exponent bits: the code / 2^126
             shift = plane % 2 * 4

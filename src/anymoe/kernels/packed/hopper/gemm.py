@@ -86,7 +86,7 @@ def packed_rows_on_hopper(
 
     steps, chunk = int(os.environ.get("STEPS", 128 // depth)), int(os.environ.get("CHUNK", 32))
     room = (
-        target.shared_memory - 256 - 2 * min(chunk, tiles.rows) * 128 * 2
+        int(os.environ.get("ROOM", 195)) * 1024 - 256 - 2 * min(chunk, tiles.rows) * 128 * 2
     )  # less the barriers, and what storing takes
     stages = min(8, room // (steps * (2 * tiles.rows * depth + 2 * 128 * 64 + scale_bytes)))
     rank = 0 if term is None else term.rows.shape[1]
