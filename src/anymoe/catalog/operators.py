@@ -113,8 +113,9 @@ def _adapted(build: Callable[..., Call], rank: int = 8) -> Callable[..., Call]:
         call, adapters = build(shape, tokens, dtype, device), {}
         for name, stack, kind in zip(("gate_up", "down"), call.args[3:], (dtype, torch.float32), strict=True):
             count, outputs, inputs = stack.requires_grad_(False).shape
-            a, b = _normal((count, rank, inputs), kind, device, inputs**-0.5), (count, outputs, rank)
-            b = _normal((*b[1:], count), kind, device).movedim(2, 0) if name == "down" else _normal(b, kind, device)
+            a = _normal((count, rank, inputs), kind, device, inputs**-0.5)
+            b = _normal((count, outputs, rank) if name == "gate_up" else (outputs, rank, count), kind, device)
+            b = b if name == "gate_up" else b.movedim(2, 0)
             adapters[f"{name}_adapter"] = *(x.requires_grad_(call.args[0].requires_grad) for x in (a, b)), rank**-0.5
         return functools.partial(call, **adapters)
 

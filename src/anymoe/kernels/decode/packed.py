@@ -1,8 +1,11 @@
 """The experts' forward pass for a few tokens, with packed weights."""
 
+from typing import cast
+
 import torch
 
 from anymoe.activation import IDENTITY, Epilogue
+from anymoe.formats.codes import Codes
 from anymoe.formats.projection import Projection
 from anymoe.kernels.decode.few_tokens import slots_term
 from anymoe.kernels.decode.sort import few_sort
@@ -18,7 +21,7 @@ def few_tokens_packed(
     ids = ids.contiguous()
     rows, inverse, offsets, experts = few_sort(x, ids, len(down.weight))
     for projection, activation in ((gate_up, epilogue), (down, IDENTITY)):
-        term, stack = slots_term(rows, ids, projection, inverse), projection.stack.mT
+        term, stack = slots_term(rows, ids, projection, inverse), cast(Codes, projection.stack).mT
         rows = portable_packed_rows(
             rows, stack, Groups(offsets), projection.bias, activation, term=term, experts=experts
         )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from anymoe.activation import Epilogue
-from anymoe.formats.codes import Codes, Stack
+from anymoe.formats.codes import FORMATS, Codes, Stack
 from anymoe.kernels.addressing import aligned, describable, next_power_of_2
 from anymoe.kernels.device import current_target, real_target
 from anymoe.kernels.gemm import hopper
@@ -100,8 +100,9 @@ def packed_tile(dtype: torch.dtype, rows: int, b: Codes, in_pairs: bool) -> Tile
         if rows > 2 * SHORT * groups and target.name != "sm_90":
             tile = Tile(2 * SHORT, 128, 64, 8, stages)
     elif in_pairs and b.transposed:
-        warps = 1 if rows <= 32 and groups > 1 else 2
-        tile = Tile(8 if rows <= max(8, 4 * groups) else 16, 16 * warps, 256, warps, stages)
+        tile = Tile(8 if rows <= max(8, 4 * groups) else 16, 32, 256, 2, stages)
+        if rows <= 16 and FORMATS[b.format].per_byte == 1:
+            tile = tile._replace(depth=128, stages=stages + 1)
     else:
         tile = Tile(16, 64, 64, 4, stages)
     # Four warps would get Hopper's asynchronous instructions, and Triton lets a step overwrite the decoded weights that

@@ -140,7 +140,11 @@ def portable_packed_rows(
         return c
     how = decoder_of(b, values.dtype, target, whole=not b.transposed)
     tile = packed_tile(values.dtype, M, b, bool(how.pairs))
-    count, places = G if experts is None else experts.shape[0], (None, None, groups and groups.offsets, experts)
+    places: tuple[torch.Tensor | None, ...]
+    count, places = (
+        G if experts is None else experts.shape[0],
+        (None, None, groups.offsets if groups else None, experts),
+    )
     if groups is not None and experts is None and 2 * M > SHORT * G:
         tiles = schedule(groups, M, max(tile.rows, SHORT))
         count, places = tiles.most, (tiles.table, tiles.total, None, None)

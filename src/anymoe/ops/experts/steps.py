@@ -124,7 +124,7 @@ def up(
     precision, slots = dialect(run, fp8), run.sort(ids, len(gate_up.weight), rows)
     low = _low(run, slots.rows_of(x), gate_up, slots.groups)
     pre = _project(run, _sorted_rows(run, x, slots, gate_up.stack.mT, precision), low, gate_up, slots, precision)
-    return run.zero_tail(pre, slots.offsets), low, *slots
+    return run.zero_tail(pre, slots.offsets), low, slots.order, slots.inverse, slots.offsets, slots.tiles
 
 
 def down(

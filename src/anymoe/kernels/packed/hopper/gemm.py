@@ -16,6 +16,7 @@ from anymoe.kernels.packed.dequantize import decoder_of
 from anymoe.kernels.packed.hopper.loading import load
 from anymoe.kernels.packed.hopper.multiplying import multiply
 from anymoe.kernels.packed.hopper.ring import Form
+from anymoe.kernels.packed.hopper.storing import STORED_ROWS
 from anymoe.kernels.routing.schedule import Schedule
 from anymoe.operands import LowRank, Rows, Shuffled, source
 
@@ -30,11 +31,11 @@ def hopper_packed_kernel(
 ):  # fmt: skip
     """`packed_rows_kernel` for 16-bit rows, with one program a processor."""
     STAGES: gl.constexpr = FORM.stages
-    STEPS: gl.constexpr = STAGES * FORM.steps
+    STEPS: gl.constexpr = STAGES * 128 // FORM.depth
     FACTORS: gl.constexpr = 1 + HOW.splits + HOW.zeros
     SCALES: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0, 1] if FORM.across else [1, 0])
     KIND: gl.constexpr = gl.float32 if HOW.pairs == "" else gl.int16
-    rows = gl.allocate_shared_memory(a.dtype.element_ty, [STEPS * FORM.depth // 64, FORM.rows, 64], _ROW_BLOCKS)
+    rows = gl.allocate_shared_memory(a.dtype.element_ty, [2 * STAGES, FORM.rows, 64], _ROW_BLOCKS)
     word_blocks = gl.allocate_shared_memory(gl.int16, [2 * STEPS, 128, 32], _WORD_BLOCKS)
     scale_blocks = gl.allocate_shared_memory(KIND, [2 * STEPS * FACTORS, FORM.lines, FORM.blocks], SCALES)
     fulls = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
@@ -82,17 +83,10 @@ def packed_rows_on_hopper(
     across, depth = not b.transposed, 32 * how.planes
     lines, blocks = (depth, 128 // how.block) if across else (128, max(1, depth // how.block))
     scale_bytes = 2 * lines * blocks * (1 + how.splits + how.zeros) * (2 if how.pairs else 4)
-    import os
-
-    steps, chunk = int(os.environ.get("STEPS", 128 // depth)), int(os.environ.get("CHUNK", 32))
-    room = (
-        int(os.environ.get("ROOM", 195)) * 1024 - 256 - 2 * min(chunk, tiles.rows) * 128 * 2
-    )  # less the barriers, and what storing takes
-    stages = min(8, room // (steps * (2 * tiles.rows * depth + 2 * 128 * 64 + scale_bytes)))
+    room = target.shared_memory - 256 - 2 * STORED_ROWS.value * 128 * 2  # less the barriers, and what storing takes
+    stages = room // (2 * tiles.rows * 128 + 128 // depth * (2 * 128 * 64 + scale_bytes))
     rank = 0 if term is None else term.rows.shape[1]
-    form = Form(
-        K, N, across, depth, steps, lines, blocks, rank, tiles.rows, stages, top_k, shuffles, target.processors, chunk
-    )
+    form = Form(K, N, across, depth, lines, blocks, rank, tiles.rows, stages, top_k, shuffles, target.processors)
 
     words = _lines(b.codes, epilogue.paired)
     if across and how.planes == 2:  # a warpgroup's 128 columns take 64 words

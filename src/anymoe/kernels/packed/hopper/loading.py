@@ -47,7 +47,7 @@ def _read_scales(weights, group, half_tile, k, FORM: gl.constexpr, HOW: gl.const
 @gluon.jit
 def _read_stage(weights, group, col_tile, k, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
     """The scales of the stage at k, by step and then by warpgroup."""
-    SLOTS: gl.constexpr = 2 * FORM.steps
+    SLOTS: gl.constexpr = 2 * 128 // FORM.depth
     found = ()
     for slot in gl.static_range(SLOTS):
         found += (_read_scales(weights, group, 2 * col_tile + slot % 2, k + slot // 2 * FORM.depth, FORM, HOW, ACT),)
@@ -76,9 +76,7 @@ def _load_words(words, group, half_tile, k, full, block, FORM: gl.constexpr, HOW
 @gluon.jit
 def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
     row_blocks, word_blocks, scale_blocks, fulls, empties = ring
-    DEPTH: gl.constexpr = FORM.steps * FORM.depth
-    PARTS: gl.constexpr = DEPTH // 64
-    SLOTS: gl.constexpr = 2 * FORM.steps
+    SLOTS: gl.constexpr = 2 * 128 // FORM.depth
     stage, phase, row_tiles = 0, 1, gl.load(total)  # a new barrier counts as past phase 1, so the first round is free
     lane = gl.arange(0, FORM.rows, gl.SliceLayout(1, WIDE))
     tiles = row_tiles * gl.cdiv(FORM.N, 256)
@@ -93,7 +91,7 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
                 rows = (gl.load(order + rows).to(gl.uint32) // FORM.top_k).to(gl.int32)
             rows = gl.where(lane < count, rows, -1)
 
-            for k in range(0, FORM.K, DEPTH):
+            for k in range(0, FORM.K, 128):
                 mbarrier.wait(empties.index(stage), phase)
                 for slot in gl.static_range(SLOTS):
                     raw = scales[slot]
@@ -103,12 +101,12 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
                 barrier()  # the arrival below publishes every warp's scales, and none may fall a whole round behind
                 full = fulls.index(stage)
                 mbarrier.expect(full, SLOTS * 128 * 64)
-                scales = _read_stage(weights, group, col_tile, k + DEPTH, FORM, HOW, ACT)
+                scales = _read_stage(weights, group, col_tile, k + 128, FORM, HOW, ACT)
                 for slot in gl.static_range(SLOTS):
                     block, first = word_blocks.index(SLOTS * stage + slot), k + slot // 2 * FORM.depth
                     _load_words(weights[0], group, 2 * col_tile + slot % 2, first, full, block, FORM, HOW)
-                for part in gl.static_range(PARTS):
-                    _gather(a, rows, k + 64 * part, FORM.K, row_blocks.index(PARTS * stage + part))
+                for part in gl.static_range(2):
+                    _gather(a, rows, k + 64 * part, FORM.K, row_blocks.index(2 * stage + part))
                 async_copy.mbarrier_arrive(full, increment_count=False)
                 stage, phase = advance(stage, phase, FORM)
 
@@ -121,8 +119,6 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
                     for half in gl.static_range(2):
                         block = word_blocks.index(SLOTS * stage + half)
                         _load_lines(factor, group, 2 * col_tile + half, r, full, block, FORM.N)
-                    _gather(
-                        low, gl.where(lane < count, start + lane, -1), r, FORM.rank, row_blocks.index(PARTS * stage)
-                    )
+                    _gather(low, gl.where(lane < count, start + lane, -1), r, FORM.rank, row_blocks.index(2 * stage))
                     async_copy.mbarrier_arrive(full, increment_count=False)
                     stage, phase = advance(stage, phase, FORM)

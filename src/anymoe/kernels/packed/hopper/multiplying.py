@@ -81,8 +81,7 @@ def _tile(
     DTYPE: gl.constexpr = row_blocks.dtype
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     DEALS: gl.constexpr = HOW.planes if FORM.across else 2 if ACT.interleaved else 1
-    STEPS: gl.constexpr = FORM.steps
-    BLOCKS: gl.constexpr = STEPS * FORM.depth // 64
+    STEPS: gl.constexpr = 128 // FORM.depth
     total = gl.zeros((128, ROWS), gl.float32, SUMS)
     line = gl.arange(0, 128, gl.SliceLayout(1, SUMS))
     if DEALS == 2:
@@ -91,16 +90,16 @@ def _tile(
     if HOW.format == "nvfp4" and not FORM.across:
         global_scales = gl.load(extra + at(group, FORM.N) + cols, inside, other=0.0)
 
-    for _ in range(0, FORM.K, STEPS * FORM.depth):
+    for _ in range(0, FORM.K, 128):
         mbarrier.wait(fulls.index(stage), phase)
         hopper.fence_async_shared()  # threads wrote the rows, and the tensor cores will read them
         parts = ()
         for step in gl.static_range(STEPS):
             parts += _decode(word_blocks, scale_blocks, 2 * (STEPS * stage + step) + HALF, DTYPE, DEALS, FORM, HOW)
-        for part in gl.static_range(len(parts)):  # each is decoded while the one before is multiplied
-            rows = row_blocks.index(BLOCKS * stage + part // 2).slice(0, ROWS).slice(part % 2 * 32, 32, 1)
+        for part in gl.static_range(4):  # each is decoded while the one before is multiplied
+            rows = row_blocks.index(2 * stage + part // 2).slice(0, ROWS).slice(part % 2 * 32, 32, 1)
             running = _start(parts[part], rows, total, SUMS)
-            total = hopper.warpgroup_mma_wait(1, deps=(running,)) if part > 0 and part < len(parts) - 1 else running
+            total = hopper.warpgroup_mma_wait(1, deps=(running,)) if part == 1 or part == 2 else running
         total, stage, phase = _finish(running, empties, stage, phase, FORM)
 
     if HOW.format == "nvfp4" and not FORM.across:
@@ -109,7 +108,7 @@ def _tile(
         mbarrier.wait(fulls.index(stage), phase)
         hopper.fence_async_shared()
         factor = word_blocks.index(2 * STEPS * stage + HALF).load(_held(1, False, DEALS)).to(DTYPE, bitcast=True)
-        rows = row_blocks.index(BLOCKS * stage).slice(0, ROWS).slice(0, RANKS, 1)
+        rows = row_blocks.index(2 * stage).slice(0, ROWS).slice(0, RANKS, 1)
         running = _start(factor if DEALS == 1 else dealt(factor, DEALS), rows, total, SUMS)
         total, stage, phase = _finish(running, empties, stage, phase, FORM)
     if bias is not None:

@@ -1,7 +1,8 @@
 """What the loading and the multiplying warps share: the ring of stages between them, and the order of the tiles.
 
-A tile is 256 columns of up to `Form.rows` rows, and each of two warpgroups sums 128 of the columns. A stage holds, for
-each of its steps, the rows in blocks of 64 terms, and for each warpgroup [128, 32] int16 words and their scales.
+A tile is 256 columns of up to `Form.rows` rows, and each of two warpgroups sums 128 of the columns. A stage is 128
+terms of the sum: the rows in two blocks, and each warpgroup's weights in one step, or for FP8 in two. A step's slot
+holds [128, 32] int16 words, and their scales.
 """
 
 from typing import NamedTuple
@@ -21,7 +22,6 @@ class Form(NamedTuple):
     N: int
     across: bool  # the sum runs across the lines of codes, as the input's gradient does
     depth: int  # of a step
-    steps: int  # in a stage
     lines: int  # the shape of a warpgroup's scales for a step
     blocks: int
     rank: int
@@ -30,7 +30,6 @@ class Form(NamedTuple):
     top_k: int
     shuffles: int  # the planes of the product that reads the result, or 0
     programs: int
-    chunk: int
 
 
 @gluon.jit

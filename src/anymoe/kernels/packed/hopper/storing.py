@@ -9,6 +9,8 @@ from anymoe.kernels.gemm.hopper.storing import quick_sigmoid
 from anymoe.kernels.packed.hopper.ring import columns
 from anymoe.kernels.packed.order import shuffled
 
+STORED_ROWS = gl.constexpr(32)  # at a time. More would take the shared memory of a stage
+
 
 @gluon.jit
 def _put(matrix, start, count, half_tile, block, WIDTH: gl.constexpr, ACT: gl.constexpr):
@@ -28,13 +30,13 @@ def _put(matrix, start, count, half_tile, block, WIDTH: gl.constexpr, ACT: gl.co
 
 @gluon.jit
 def store(pre, c, start, count, half_tile, total, FORM: gl.constexpr, ACT: gl.constexpr):
-    """`total` is [128, rows]. Up to 64 rows go at a time."""
+    """`total` is [128, rows]."""
     DTYPE: gl.constexpr = c.dtype.element_ty
-    parts = halves(total) if total.shape[1] > 64 else (total,)
-    if FORM.chunk == 32 and total.shape[1] > 32:
-        parts = halves(parts[0]) + halves(parts[1]) if total.shape[1] > 64 else halves(total)
+    parts = halves(total) if total.shape[1] > STORED_ROWS else (total,)
+    if total.shape[1] > 2 * STORED_ROWS:
+        parts = halves(parts[0]) + halves(parts[-1])
     for part in gl.static_range(len(parts)):
-        block, first, left = parts[part].permute(1, 0), start + FORM.chunk * part, count - FORM.chunk * part
+        block, first, left = parts[part].permute(1, 0), start + STORED_ROWS * part, count - STORED_ROWS * part
         if pre is not None:
             _put(pre, first, left, half_tile, block.to(DTYPE), FORM.N, ACT)
         out = activate(block, ACT, quick_sigmoid).to(DTYPE)
