@@ -21,6 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainerCallb
 import anymoe
 import ranks
 from anymoe.models.checkpoint import save
+from anymoe.models.export import shards
 from anymoe.parallel import shard_experts
 
 ranks.preload("anymoe.models", "transformers.trainer")
@@ -89,16 +90,14 @@ def contents(folder):
 
 def failing_saves(folder):
     model, before = doubled(folder, timeout=1), contents(folder)
-    with mock.patch.object(save, "save_file", side_effect=OSError("No space left on device")):  # noqa: SIM117
+    with mock.patch.object(shards, "save_file", side_effect=OSError("No space left on device")):  # noqa: SIM117
         with pytest.raises(OSError, match="keeps what it held: OSError: No space left"):
             model.save_pretrained(folder)
     if dist.get_rank() == 0:
         with pytest.raises(TimeoutError, match="rank 1 did not come to save_pretrained"):
             model.save_pretrained(folder)
     dist.barrier()
-    packed = anymoe.load(SAMPLES / "nvfp4-modelopt", mesh=everyone())
-    with pytest.raises(ValueError, match="has packed weights"):
-        packed.save_pretrained(folder)
+    packed = anymoe.load(SAMPLES / "nvfp4-modelopt", mesh=everyone(), split="intermediate")
     with launched(), pytest.raises(ValueError, match="has packed weights"):
         Trainer(packed, arguments(folder.parent / "run", 1), train_dataset=dataset()).train()
     assert contents(folder) == before
@@ -113,7 +112,7 @@ def killed_in_save(folder, rank, moment):
     model = doubled(folder)
     places = {
         "gathering": (DTensor, "full_tensor", 2),
-        "writing": (save, "save_file", 2),
+        "writing": (shards, "save_file", 2),
         "moving": (Path, "replace", 3),
     }
     with dying(rank, *places.get(moment, (Path, "unlink", 2))):
@@ -198,6 +197,18 @@ def test_trainer_trains_saves_and_resumes_as_one_process(tmp_path, world, own):
     if not own:
         anymoe.load(checkpoint)
         ranks.run(2, open_checkpoints, source, checkpoint, tmp_path / "one" / "checkpoint-3")
+
+
+@exhaustive
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_trainer_saves_and_resumes_a_packed_model(tmp_path):
+    write(source := tmp_path / "source")
+    anymoe.load(source, quantize="nvfp4").save_pretrained(source)
+    expected, close = fit(source, tmp_path / "one"), {"rtol": 1e-3, "atol": 1e-4}
+    assert_close(ranks.run(2, fit, source, tmp_path / "many", 2)[0], expected, **close)
+    resumed = ranks.run(2, fit, source, tmp_path / "resumed", 2, str(tmp_path / "many/checkpoint-3"))[0]
+    assert_close(resumed, expected[3:], **close)
+    assert_close(stored(tmp_path / "resumed"), stored(tmp_path / "one"), **close)
 
 
 def open_checkpoints(source, ours, one_processes):

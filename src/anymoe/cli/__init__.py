@@ -7,6 +7,7 @@ import typer
 from anymoe.cli.bench import bench
 from anymoe.cli.check import check
 from anymoe.cli.doctor import doctor
+from anymoe.cli.export import export
 from anymoe.cli.generate import generate
 from anymoe.cli.serve import serve
 
@@ -36,6 +37,7 @@ def main(
 
 app.command()(generate)
 app.command()(serve)
+app.command()(export)
 app.command()(bench)
 app.command()(check)
 app.command()(doctor)

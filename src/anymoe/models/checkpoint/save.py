@@ -1,35 +1,57 @@
-"""`save_pretrained` for a model whose experts are sharded: all of it, and wholly or not at all."""
+"""`save_pretrained` for a model whose experts are sharded or packed: all of it, and wholly or not at all."""
 
+import inspect
+import itertools
+import json
+import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.utils.hub import convert_file_size_to_int
 
 from anymoe.formats import Packed
-from anymoe.models.private import revert_weight_conversion
+from anymoe.models.export.gather import packed_modules, units
+from anymoe.models.export.layout import UNCONVERTED, replaced
+from anymoe.models.export.packed import PackedLayout
+from anymoe.models.export.schemes import State
+from anymoe.models.export.shards import write_shards
+from anymoe.models.private import CONVERSIONS, HAS_PEFT, revert_weight_conversion
+from anymoe.models.quantizer import Quantizer
 from anymoe.parallel.accelerator import meet_for
 from anymoe.parallel.agreement import gather
-from anymoe.parallel.sharded import sharded_modules
+from anymoe.parallel.sharded import sharded_modules, shares_of
 from anymoe.parallel.staging import staged
-from anymoe.parallel.state import gather_whole
+from anymoe.parallel.state import gather_whole, without_shares
+from anymoe.private import wraps
 
 _FILE_BYTES = 2**30  # smaller stacks share a file
 
-State = dict[str, Tensor]
+
+def follow_saving() -> None:
+    """For packed models that are not sharded. `trainer.py` sends those that are to `save_whole` too."""
+
+    @wraps("transformers:PreTrainedModel.save_pretrained")
+    def save_pretrained(original: Callable[..., None], self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
+        if not (packed := packed_modules(self)) and isinstance(getattr(self, "hf_quantizer", None), Quantizer):
+            self.hf_quantizer.leave(self)  # type: ignore[union-attr]  # merging has decoded all
+        if not packed or getattr(self, HAS_PEFT, False) or sharded_modules(self):
+            return original(self, *args, **kwargs)
+        kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
+        return save_whole(original, self, **kwargs)
 
 
 def check_savable(model: PreTrainedModel) -> None:
-    if any(isinstance(module, Packed) for module in model.modules()):
+    """For Trainer, which resumes through `load_state_dict`."""
+    packed = packed_modules(model)
+    if any(name in packed and sharding.split != "experts" for name, (_, sharding) in sharded_modules(model).items()):
         raise ValueError(
-            "the model has packed weights, which save_pretrained and so Trainer cannot write: train it under "
-            "DistributedDataParallel or accelerate, and save with torch.distributed.checkpoint or save_state"
+            "the model has packed weights under split='intermediate', which Trainer could not resume: "
+            "use split='experts', or train PEFT's adapters"
         )
 
 
@@ -42,80 +64,99 @@ def save_whole(
     **options: Any,
 ) -> None:
     """All ranks call it, with the arguments of transformers' `save_pretrained`, which writes all but the experts."""
-    check_savable(model)
     for name in ("push_to_hub", "distributed_checkpoint"):
         if options.get(name):
-            raise ValueError(f"{name} is set, but sharded experts are saved only as whole weights in a folder")
+            raise ValueError(f"{name} is set, but sharded or packed weights are saved only whole, in a folder")
     meet_for(model, "save_pretrained")
-    state = model.state_dict() if state_dict is None else state_dict
+    state = _without_packed(model, state_dict)
     prefixes = tuple(f"{name}." for name in sharded_modules(model))
     stacks = {key: value for key, value in state.items() if key.startswith(prefixes)}
     spread = _everyones(model, [key for key, value in state.items() if isinstance(value, DTensor)])
     if any(keys != spread[0] for keys in spread):
         raise ValueError("state_dict holds different DTensors on different ranks, but must hold the same")
 
-    writes = model.should_save_on_this_rank(is_main_process)
+    writes, wanted = model.should_save_on_this_rank(is_main_process), options.get("save_original_format", True)
     rest = gather_whole({key: value for key, value in state.items() if key not in stacks}, writes)
     wholes = (gather_whole({key: stack}, writes) for key, stack in stacks.items())
-    failure = None
-    if writes:
-        try:
-            with staged(Path(save_directory), options.get("variant")) as stage:
-                original = options.get("save_original_format", True) and _converts_apart(model, rest, stacks)
-                save_pretrained(model, stage, state_dict=rest, **options | {"save_original_format": original})
-                limit = min(convert_file_size_to_int(options.get("max_shard_size", _FILE_BYTES)), _FILE_BYTES)
-                _write_stacks(stage, (revert_weight_conversion(model, w) if original else w for w in wholes), limit)
-        except Exception as error:
-            failure = error
+    is_packed, packed = bool(packed_modules(model)), units(model)
+    # Other tools know packed weights only by the family's names, whichever they were read under. With a quantizer,
+    # transformers would ignore `state_dict`.
+    with replaced(model, **{CONVERSIONS: None, "hf_quantizer": None} if is_packed else {}):
+        original = all(_everyones(model, wanted and (not writes or _converts_apart(model, rest, stacks))))
+        layout = PackedLayout(model, original) if is_packed else None
+        original, failure = original and not (layout and layout.obstacle), None
+        if writes:
+            try:
+                with staged(Path(save_directory), options.get("variant")) as stage:
+                    save_pretrained(model, stage, state_dict=rest, **options | {"save_original_format": original})
+                    limit = min(convert_file_size_to_int(options.get("max_shard_size", _FILE_BYTES)), _FILE_BYTES)
+                    write_shards(stage, (revert_weight_conversion(model, w) if original else w for w in wholes), limit)
+                    if layout:
+                        write_shards(stage, layout.states(packed), limit)
+                        _declare(stage / "config.json", layout.quantization_config(_blanks(state)))
+            except Exception as error:
+                failure = error
     try:
-        for _ in wholes:  # also after a failure, since the others are gathering
+        for _ in itertools.chain(wholes, packed):  # also after a failure, since the others are gathering
             pass
         reports = _everyones(model, None if failure is None else f"{type(failure).__name__}: {failure}")
     except Exception as error:
         raise OSError(f"a rank was lost while {save_directory} was being saved: {failure or error}") from error
     if report := next(filter(None, reports), None):
         raise OSError(f"{save_directory} was not saved, and keeps what it held: {report}") from failure
+    if writes and wanted and layout and layout.obstacle:
+        message = "only anymoe.load opens %s, since %s. `anymoe export` converts it for other tools"
+        logging.getLogger("anymoe").warning(message, save_directory, layout.obstacle)
+
+
+def _without_packed(model: PreTrainedModel, given: State | None) -> State:
+    """The state but for what `units` gives, which is frozen and so comes from the model."""
+    if not (packed := packed_modules(model)):
+        return model.state_dict() if given is None else given
+    sharded = {name: module for name, (module, _) in sharded_modules(model).items()}
+    with without_shares(model):
+        state = model.state_dict() if given is None else dict(given)
+    for name, module in sharded.items():
+        if name in packed:
+            for key in shares_of(module):
+                state.pop(f"{name}.{key}", None)
+        elif given is None:
+            state |= module.state_dict(prefix=f"{name}.")
+    held = {name for name, module in model.named_modules() if isinstance(module, Packed)}
+    return {key: value for key, value in state.items() if key.rpartition(".")[0] not in held}
+
+
+def _declare(path: Path, quantization: Any) -> None:
+    config = json.loads(path.read_text("utf-8")) | {"quantization_config": quantization}
+    path.write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", "utf-8")
 
 
 def _everyones(model: PreTrainedModel, value: Any) -> list[Any]:
     """From all ranks that hold some of the experts, those along FSDP2's dimensions too."""
     values = [value]
-    downs: list[Any] = [module.down_proj for module, _ in sharded_modules(model).values()]
-    for mesh in dict.fromkeys(down.device_mesh for down in downs):
+    shardings: list[Any] = list(sharded_modules(model).values())
+    meshes = [getattr(module.down_proj, "device_mesh", sharding.mesh) for module, sharding in shardings]
+    if meshes and packed_modules(model):  # FSDP2 leaves packed experts alone, so they do not know its mesh
+        meshes += [weight.device_mesh for weight in model.parameters() if isinstance(weight, DTensor)]
+    for mesh in dict.fromkeys(meshes):
         for group in mesh.get_all_groups():
             parts = gather(group, torch.empty(0, device=mesh.device_type).device, values)
             values = [value for part in parts for value in part]
     return values
 
 
+def _blanks(state: State) -> State:
+    return {key: torch.empty(value.shape, device="meta") for key, value in state.items()}
+
+
 def _converts_apart(model: PreTrainedModel, rest: State, stacks: State) -> bool:
     """Whether each stack alone can be put in the family's own layout. If not, transformers' layout is as good."""
 
     def shapes(state: State) -> dict[str, torch.Size]:
-        blank = {key: torch.empty(value.shape, device="meta") for key, value in state.items()}
-        return {key: value.shape for key, value in revert_weight_conversion(model, blank).items()}
+        return {key: value.shape for key, value in revert_weight_conversion(model, _blanks(state)).items()}
 
     try:
         apart = [shapes(rest), *(shapes({key: stack}) for key, stack in stacks.items())]
-    except (KeyError, RuntimeError, ValueError):
+    except UNCONVERTED:
         return False
     return sorted(item for part in apart for item in part.items()) == sorted(shapes(rest | stacks).items())
-
-
-def _write_stacks(stage: Path, stacks: Iterator[State], limit: int) -> None:
-    held: State = {}
-    size = 0
-
-    def flush() -> None:
-        save_file(held, stage / f"stacks-{len(os.listdir(stage)):06}.safetensors", {"format": "pt"})
-        held.clear()
-
-    for stack in stacks:
-        for key in list(stack):
-            tensor = stack.pop(key).cpu()
-            if held and size + tensor.nbytes > limit:
-                flush()
-            size = tensor.nbytes + size * bool(held)
-            held[key] = tensor.clone(memory_format=torch.contiguous_format)  # safetensors refuses views
-    if held:
-        flush()

@@ -1,0 +1,1 @@
+"""Writes models in the layouts that other tools read."""

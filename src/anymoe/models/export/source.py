@@ -1,0 +1,127 @@
+"""A checkpoint as an export reads it: checked as `load` checks it, and then one layer at a time."""
+
+import copy
+import os
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anymoe.models.checkpoint.assemble import Assembly
+from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config
+from anymoe.models.checkpoint.fit import Destination, Destinations
+from anymoe.models.checkpoint.folder import Folder
+from anymoe.models.checkpoint.load import adapters_among, check_before_download, check_weights, read_scheme
+from anymoe.models.checkpoint.manifest import Manifest
+from anymoe.models.checkpoint.weight import Weight
+from anymoe.models.export.schemes import State
+from anymoe.models.lora.folder import CONFIG, check_lora
+from anymoe.models.private import get_model_conversion_mapping
+
+_LAYER = re.compile(r".*?\.\d+\.")
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+def find_base(name: str) -> tuple[Folder, str | None]:
+    """The model's folder, and the folder of PEFT's that `name` is, if it is one."""
+    folder = Folder(os.path.expanduser(name), {})
+    if folder.read(CONFIG) is None:
+        return folder, None
+    if folder.find("config.json"):
+        raise ValueError(f"{name} holds a model and {CONFIG}, but to merge them they need a folder each")
+    saved = check_lora(folder)
+    if not isinstance(base := saved.get("base_model_name_or_path"), str) or not base:
+        raise ValueError(f"base_model_name_or_path in {folder.name(CONFIG)} is {base!r}, but must name the model")
+    return Folder(os.path.expanduser(base), {"revision": saved.get("revision")}), name
+
+
+class Source:
+    """What the config tells. `open` then fetches the weights' files.
+
+    Attributes:
+        layers: the model's keys, by layer. Weights outside the layers are each on their own, unless they are tied.
+        stacks: those of experts that are read one expert at a time.
+        left_out: the stored weights that the model has no place for.
+    """
+
+    def __init__(self, folder: Folder, trusted: bool) -> None:
+        self.folder, self._arguments = folder, {"trust_remote_code": trusted, "use_safetensors": True}
+        self._config = read_config(folder, self._arguments)
+        self._scheme = read_scheme(folder, self._config, self._arguments)[0]
+        self.model = self.empty()
+        check_generation_config(folder)
+
+    def empty(self) -> Any:
+        """A new model on the meta device."""
+        model = build_empty(self.folder.name("config.json"), self._config, self._arguments["trust_remote_code"])[1]
+        model.name_or_path = self.folder.source
+        return model.float()
+
+    def open(self, by_parts: bool) -> None:
+        """`by_parts` demands that the experts can be read one at a time, which a few families' layouts rule out."""
+        model, source = self.model, self.folder.source
+        checked = (self.folder, self._config, model, self._scheme)
+        check_before_download(*checked, bool(by_parts or self._scheme), self._arguments, None)
+        if not (weights := check_weights(*checked, True, self._arguments)):
+            raise FileNotFoundError(f"{source} has no model.safetensors or index of such files, but must have one")
+        self.adapters = {key: (w.codes.file, w.name) for key, w in adapters_among(model, weights, None).items()}
+        known, conversions = {name for _, name in self.adapters.values()}, get_model_conversion_mapping(model)
+        self.stacks: dict[str, Assembly] = {}
+        try:
+            manifest = Manifest(model, weights, conversions, None)
+        except ValueError as error:
+            if by_parts or self._scheme:
+                raise ValueError(f"{source} {error}") from None
+            check_weights(*checked, False, self._arguments)  # then the stacks are weights like any other
+        else:
+            manifest.check_biases()
+            known |= {bias.name for bias in manifest.spare_biases}
+            self.stacks = {key: stack for key, stack in manifest.assemblies.items() if stack.blank.ndim == 3}
+
+        find = Destinations(model, conversions, ours=True)
+        self._groups: dict[str, list[tuple[Weight, Destination]]] = defaultdict(list)
+        self.left_out: list[str] = []
+        for weight in sorted(weights, key=lambda weight: (len(weight.name), weight.name)):  # 9 before 10
+            if (destination := find(weight.name)).target in find.state:
+                self._groups[destination.target].append((weight, destination))
+            elif weight.name not in known and weight.name.endswith(("weight", "_proj")):
+                self.left_out.append(weight.name)
+
+        self.tied: dict[str, str] = dict(model.all_tied_weights_keys)
+        self.layers: dict[str, list[str]] = defaultdict(list)
+        for key in find.state:
+            self.layers[layer[0] if (layer := _LAYER.match(name := self.tied.get(key, key))) else name].append(key)
+        self._shapes = {key: tensor.shape for key, tensor in find.state.items()}
+        stored = [_DTYPES.get(weight.codes.dtype) for weight in weights if not weight.quantized and weight.shape[1:]]
+        named = (part.dtype for part in (self._config, self._config.get_text_config(decoder=True)))
+        self.dtype = next(dtype for dtype in (*named, *stored, torch.bfloat16) if dtype in _DTYPES.values())
+
+    def size(self, keys: list[str]) -> int:
+        """How many weights these hold."""
+        return sum(self._shapes[key].numel() for key in keys)
+
+    def read(self, keys: list[str]) -> State:
+        """All of a layer but its stacks. Quantized weights come in the model's dtype, and the others as stored."""
+        state: State = {}
+        for key in keys:
+            if key not in self.stacks and (group := self._groups.get(key)):
+                state |= self._converted(key, group)
+        for copied, original in self.tied.items():  # either name may be the stored one
+            if found := [state[key] for key in (original, copied) if key in state]:
+                state.setdefault(original, found[0])
+                state.setdefault(copied, found[0])
+        return state
+
+    def _converted(self, target: str, group: list[tuple[Weight, Destination]]) -> State:
+        def value(weight: Weight) -> Tensor:
+            floating = weight.quantized and weight.storage is not None
+            return weight.decode().to(self.dtype) if floating else weight.codes.read()
+
+        if not (converter := copy.deepcopy(group[0][1].converter)):
+            return {target: value(group[-1][0])}
+        for weight, destination in group:
+            converter.add_tensor(target, weight.name, destination.pattern, value(weight))
+        values = converter.convert(target, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in values.items()}
