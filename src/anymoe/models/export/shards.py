@@ -11,23 +11,26 @@ from anymoe.models.export.schemes import State
 
 
 def write_shards(stage: Path, states: Iterable[State], limit: int) -> None:
-    """Holds at most `limit` bytes, or one tensor. It empties each state, and `staged` names the files."""
-    held: State = {}
-    size = 0
+    """Each file has at most `limit` bytes, or one tensor. It empties each state, and `staged` names the files.
 
-    def flush() -> None:
-        save_file(held, stage / f"stacks-{len(os.listdir(stage)):06}.safetensors", {"format": "pt"})
-        held.clear()
+    Tensors wait in one buffer. On the heap, among the larger ones that they were made from, they took twice the memory.
+    """
+    buffer, held, used = torch.empty(limit, dtype=torch.uint8, device="cpu"), State(), 0
+
+    def write(tensors: State) -> None:
+        if tensors:
+            save_file(tensors, stage / f"stacks-{len(os.listdir(stage)):06}.safetensors", {"format": "pt"})
 
     for state in states:
-        if held and size + sum(tensor.nbytes for tensor in state.values()) > limit:  # keep codes with their scales
-            flush()
+        ahead = sum(tensor.nbytes + 8 for tensor in state.values())  # so that codes stay with their scales
         for key in list(state):
-            tensor = state.pop(key)
-            if held and size + tensor.nbytes > limit:
-                flush()
-            size = tensor.nbytes + size * bool(held)
-            whole = tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
-            held[key] = tensor.to("cpu", copy=not whole, memory_format=torch.contiguous_format)  # no views are saved
-    if held:
-        flush()
+            tensor = state.pop(key).detach()
+            if tensor.nbytes > limit:
+                write({key: tensor.cpu().contiguous()})
+                continue
+            if used + max(ahead, tensor.nbytes) > limit:
+                write(held)
+                held, used = {}, 0
+            held[key] = buffer[used : used + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            used, ahead = used + tensor.nbytes + -tensor.nbytes % 8, 0
+    write(held)
