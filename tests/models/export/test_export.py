@@ -102,11 +102,14 @@ MULTIMODAL = {
 
 
 @exhaustive
-@pytest.mark.parametrize("family", [*MULTIMODAL, "nemotron_h"])
+@pytest.mark.parametrize("family", [*MULTIMODAL, "nemotron_h", "lfm2_moe"])
 def test_families_that_transformers_converts_or_that_have_no_gate(tmp_path, family):
     if family in MULTIMODAL:
         config = getattr(transformers, f"{family}Config")(text_config=TEXT | MULTIMODAL[family], vision_config=VISION)
         saved = getattr(transformers, f"{family}ForConditionalGeneration")(config)
+    elif family == "lfm2_moe":
+        config = transformers.Lfm2MoeConfig(**TEXT, layer_types=["conv"] * 2, num_dense_layers=1, num_experts=4)
+        saved = transformers.Lfm2MoeForCausalLM(config)
     else:
         config = transformers.NemotronHConfig(**TEXT, layers_block_type=["attention", "moe"], n_routed_experts=4)
         saved = transformers.NemotronHForCausalLM(config)
@@ -115,6 +118,9 @@ def test_families_that_transformers_converts_or_that_have_no_gate(tmp_path, fami
     assert_close(tensors_of(tmp_path / "plain"), tensors_of(folder), rtol=0, atol=0)
     export(folder, tmp_path / "int4", "--quantize", "int4")
     assert_quantized(folder, tmp_path / "int4", "int4")
+    if family not in ("Qwen3VLMoe", "Inkling"):  # the others store each matrix apart, and so have names for them
+        layers = [{key.rpartition(".")[0] for key in tensors_of(each)} for each in (folder, tmp_path / "int4")]
+        assert layers[0] == layers[1]
     for format in ("mxfp4", "nvfp4"):
         (packed := anymoe.load(folder, quantize=format)).save_pretrained(tmp_path / format)
         assert_close(anymoe.load(tmp_path / format).state_dict(), packed.state_dict(), rtol=0, atol=0)

@@ -85,6 +85,7 @@ def test_pefts_folder_as_the_model_over_packed_weights(tiny, tmp_path):
     assert_merged(tmp_path / "out", model, base)
     assert "lora" in (tmp_path / "out/tokenizer_config.json").read_text()
     assert "must be left out" in export(lora, tmp_path / "twice", "--adapters", lora, status=1)
+    assert "holds adapter_config.json" in export(lora, lora, "--overwrite", status=1)
 
 
 @exhaustive

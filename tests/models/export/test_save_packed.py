@@ -127,6 +127,15 @@ def test_trained_weights_adapters_and_the_inner_model(tmp_path):
     assert_comes_back(model, tmp_path / "adapted", None)
 
 
+@exhaustive
+@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
+def test_offloaded_weights_are_saved_too(tmp_path):
+    held = dict.fromkeys(["model.layers", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    places = {"device_map": held | {"model.embed_tokens": "disk"}, "offload_folder": tmp_path / "offloaded"}
+    anymoe.load(SAMPLES / "fp8-block", **places).save_pretrained(tmp_path / "out")
+    assert logits(anymoe.load(tmp_path / "out")).equal(logits(anymoe.load(SAMPLES / "fp8-block")))
+
+
 def test_a_save_that_fails_keeps_the_old_model(tmp_path):
     model, before = anymoe.load(folder := shutil.copytree(SAMPLES / "fp8-block", tmp_path / "model")), contents(folder)
     with mock.patch.object(shards, "save_file", side_effect=OSError("No space left on device")):  # noqa: SIM117

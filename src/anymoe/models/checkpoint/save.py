@@ -37,8 +37,9 @@ def follow_saving() -> None:
 
     @wraps("transformers:PreTrainedModel.save_pretrained")
     def save_pretrained(original: Callable[..., None], self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
-        if not (packed := packed_modules(self)) and isinstance(getattr(self, "hf_quantizer", None), Quantizer):
-            self.hf_quantizer.leave(self)  # type: ignore[union-attr]  # merging has decoded all
+        packed, quantizer = packed_modules(self), getattr(self, "hf_quantizer", None)
+        if not packed and isinstance(quantizer, Quantizer):  # merging has decoded all
+            quantizer.leave(self)
         if not packed or getattr(self, HAS_PEFT, False) or sharded_modules(self):
             return original(self, *args, **kwargs)
         kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)

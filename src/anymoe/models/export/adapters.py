@@ -5,7 +5,6 @@ The adapters are loaded as always, with all their checks, but into a model whose
 
 import os
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,12 +26,12 @@ def transposed(experts: nn.Module) -> bool:
     return getattr(experts, "is_transposed", True)
 
 
-def check_mergeable(adapters: str | Path) -> None:
+def check_mergeable(adapters: str) -> None:
     """From the config and the header, before any weights are downloaded."""
     if os.path.isfile(adapters):
         open_adapters(adapters)
         return
-    saved = check_lora(Folder(str(adapters), {}))
+    saved = check_lora(Folder(adapters, {}))
     if (start := saved.get("init_lora_weights", True)) not in _KEEP_WEIGHTS:
         raise ValueError(
             f"init_lora_weights in {adapters} is {start!r}, which also changed the model's weights: save it as plain "
@@ -46,7 +45,7 @@ def check_mergeable(adapters: str | Path) -> None:
 class Adapters:
     """Keys are the model's own, as they are without PEFT's wrappers."""
 
-    def __init__(self, empty: Any, among_weights: dict[str, tuple[Any, str]], others: list[str | Path]) -> None:
+    def __init__(self, empty: Any, among_weights: dict[str, tuple[Any, str]], others: list[str]) -> None:
         """It takes over `empty`, a model on the meta device. `others` are files of ours and one folder of PEFT's."""
         self._modules = dict(empty.named_modules(remove_duplicate=False))
         self._layers: dict[nn.Module, list[Any]] = defaultdict(list)  # PEFT's, by the module that they adapt
@@ -59,9 +58,9 @@ class Adapters:
             if os.path.isfile(source):
                 load_adapters(empty, source)
             else:
-                self._find_layers(load_lora(empty, Folder(str(source), {})))
+                self._find_layers(load_lora(empty, Folder(source, {})))
 
-    def _find_layers(self, model: nn.Module) -> None:
+    def _find_layers(self, model: Any) -> None:
         copies = {}
         for module in model.modules():
             if hasattr(module, "get_base_layer") and hasattr(type(module), "merge"):
@@ -73,7 +72,8 @@ class Adapters:
 
     def saved(self, key: str) -> Tensor | None:
         """The weight itself, if it was trained and saved with the adapters."""
-        weight = getattr(*self._place(key))
+        module, attribute = self._place(key)
+        weight = getattr(module, attribute)
         return weight.detach() if hasattr(weight, _SAVED) else None
 
     def factors(self, key: str) -> list[tuple[Tensor, Tensor]]:

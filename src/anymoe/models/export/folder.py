@@ -13,6 +13,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from anymoe.models.checkpoint.folder import Folder
+from anymoe.models.lora.folder import CONFIG
 from anymoe.parallel.staging import STAGE, staged
 
 _TOKENIZER = ["tokenizer*", "*.model", "*.tiktoken", "vocab*", "merges.txt", "tekken.json", "special_tokens_map.json"]
@@ -27,6 +28,8 @@ def check_free(out: Path, overwrite: bool) -> None:
         raise NotADirectoryError(f"{out} is not a folder, but must be one or not exist")
     if out.is_dir() and not overwrite and any(path.name != STAGE for path in out.iterdir()):
         raise FileExistsError(f"{out} is not empty: choose another folder, or replace its model with --overwrite")
+    if (out / CONFIG).exists():
+        raise FileExistsError(f"{out} holds {CONFIG}, but must not: loaders would add its adapters to the export")
 
 
 @contextlib.contextmanager

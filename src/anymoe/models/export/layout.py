@@ -47,7 +47,8 @@ class Layout:
 
     def __init__(self, model: Any, experts: dict[str, int] | None = None) -> None:
         """`experts` says how many there are in the modules that hold only a share."""
-        self._model, modules = model, find_experts(model)
+        self._model = model
+        modules: dict[str, Any] = find_experts(model)
         self.stacks = {f"{name}.{part}": module for name, module in modules.items() for part in projections(module)}
         self.blocks = not all(getattr(module, "is_concatenated", True) for module in modules.values())
         self._quantized: dict[str, Scheme] = {}
@@ -134,17 +135,18 @@ class Layout:
         return [name.replace("@", f"{{}}.{part}.weight") for part in parts]
 
     def _find_names(self, counts: dict[str, int]) -> dict[str, list[list[str]]]:
-        """By stack, expert and part. Each matrix is given a number as its one weight, and found by it afterwards."""
-        probes, total = {}, 0
+        """By stack, expert and part. Each matrix is stood in for by 2x2 copies of a number, and found by it."""
+        numbers, total = {}, 0
         for key, count in counts.items():
             size = count * len(_PARTS[key.rpartition(".")[2]])
-            probes[key], total = torch.arange(total, total + size, device="cpu").view(count, -1, 1), total + size
+            numbers[key], total = torch.arange(total, total + size, device="cpu").view(count, -1), total + size
+        probes = {key: grid.repeat_interleave(2, 1)[..., None].repeat(1, 1, 2) for key, grid in numbers.items()}
         try:
-            names = {int(value): name for name, value in self.revert(probes).items() if _is_matrix(name, value)}
-            return {key: [[names[n] for n in row] for row in probe[..., 0].tolist()] for key, probe in probes.items()}
+            names = {int(value[0, 0]): name for name, value in self.revert(probes).items() if _is_matrix(name, value)}
+            return {key: [[names[number] for number in row] for row in grid.tolist()] for key, grid in numbers.items()}
         except UNCONVERTED:
             return {}
 
 
 def _is_matrix(name: str, value: Tensor) -> bool:
-    return value.shape == (1, 1) and name.endswith(".weight")
+    return value.shape == (2, 2) and name.endswith(".weight")

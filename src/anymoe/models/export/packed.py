@@ -50,7 +50,7 @@ class PackedLayout:
 
     def _choose(self) -> str | None:
         """FP8 may fit two schemes. Engines fuse neighbouring layers, so all take the one that fits the most."""
-        modules, options = packed_modules(self._model).values(), {}
+        modules, options = packed_modules(self._model).values(), dict[str, list[Scheme]]()
         for key, module in self.family.stacks.items():
             if module in modules and not isinstance(getattr(module, key.rpartition(".")[2]), Packed):
                 return f"{key} is not packed, and the other stack of its experts is"

@@ -96,7 +96,8 @@ class Source:
         self._shapes = {key: tensor.shape for key, tensor in find.state.items()}
         stored = [_DTYPES.get(weight.codes.dtype) for weight in weights if not weight.quantized and weight.shape[1:]]
         named = (part.dtype for part in (self._config, self._config.get_text_config(decoder=True)))
-        self.dtype = next(dtype for dtype in (*named, *stored, torch.bfloat16) if dtype in _DTYPES.values())
+        dtypes: list[Any] = [*named, *stored, torch.bfloat16]
+        self.dtype: torch.dtype = next(dtype for dtype in dtypes if dtype in _DTYPES.values())
 
     def size(self, keys: list[str]) -> int:
         """How many weights these hold."""
