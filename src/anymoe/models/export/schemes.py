@@ -109,7 +109,7 @@ def _pattern(name: str) -> str:
 
 def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     format, strategy, group_size, symmetric = scheme
-    numbers = {"num_bits": 8 if "fp8" in format else 4, "type": "int" if format == "int4" else "float"}
+    numbers: dict[str, Any] = {"num_bits": 8 if "fp8" in format else 4, "type": "int" if format == "int4" else "float"}
     weights = numbers | {"strategy": strategy, "group_size": group_size, "symmetric": symmetric, "dynamic": False}
     activations = None
     if format == "fp8_block":  # the engines have no kernel for FP8 experts that leaves activations alone
