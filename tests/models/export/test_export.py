@@ -200,7 +200,7 @@ def test_a_folder_is_replaced_only_when_asked(model, tmp_path):
     assert not (other / "chat_template.jinja").exists()
 
 
-@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("old", [False, pytest.param(True, marks=exhaustive)])
 @pytest.mark.parametrize("fault", ["disk", "sigterm", "nan"])
 def test_an_export_that_fails_leaves_nothing(model, tmp_path, fault, old):
     def second_file(*arguments, usual=shards.save_file):

@@ -176,15 +176,16 @@ def save_sharded(device, folder, out, split, format, dp=None):
     anymoe.load(out, mesh=mesh, split=split)  # no rank returns before the files are there
 
 
+@exhaustive
 @pytest.mark.parametrize(
     ("family", "format", "split", "dp"),
     [
         ("gpt_oss", "mxfp4", "intermediate", None),
-        pytest.param("mixtral", "nvfp4", "intermediate", None, marks=exhaustive),
-        pytest.param("granitemoe", "int4", "intermediate", None, marks=exhaustive),
-        pytest.param("gpt_oss", "fp8_block", "experts", None, marks=exhaustive),
-        pytest.param("mixtral", "mxfp8", "experts", 2, marks=exhaustive),
-        pytest.param("llama4_text", None, "intermediate", None, marks=exhaustive),
+        ("mixtral", "nvfp4", "intermediate", None),
+        ("granitemoe", "int4", "intermediate", None),
+        ("gpt_oss", "fp8_block", "experts", None),
+        ("mixtral", "mxfp8", "experts", 2),
+        ("llama4_text", None, "intermediate", None),
     ],
 )
 def test_ranks_write_what_one_process_would(tiny, tmp_path, family, format, split, dp):
