@@ -83,6 +83,7 @@ def idle(device):
     assert_close(*([weight.grad for weight in each.adapter.parameters()] for each in (model.module, whole)))
 
 
+@exhaustive
 def test_a_rank_whose_experts_get_no_tokens_takes_part(device):
     ranks.run(2, idle, device)
 
