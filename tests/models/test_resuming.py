@@ -101,14 +101,23 @@ def test_the_best_model_has_its_experts(base, tmp_path):
     assert_close(trainer.model.state_dict(), anymoe.load(tmp_path / "checkpoint-1").state_dict(), rtol=0, atol=0)
 
 
-def test_what_could_not_be_saved_is_refused_before_the_first_step(base, tmp_path):
-    anymoe.nn.add_adapters(model := anymoe.load(base, quantize="nvfp4"), 2)
-    trainer = plain_trainer(model, tmp_path)
-    with pytest.raises(ValueError, match="get_peft_model"):
-        trainer.train()
-    assert trainer.state.global_step == 0
-    trainer = plain_trainer(model, tmp_path, save_strategy="no")
-    assert trainer.train().global_step == 2
+@pytest.mark.parametrize(("format", "adapted"), [("nvfp4", True), ("fp8_block", False)])
+def test_a_packed_model_trains_saves_and_resumes(base, tmp_path, format, adapted):
+    def make(folder):
+        torch.manual_seed(0)
+        model = anymoe.load(base, quantize=format)  # these rows have one FP8 scale each, as a maker's may
+        if adapted:
+            anymoe.nn.add_adapters(model, 2)
+        return plain_trainer(model, folder)
+
+    (whole := make(tmp_path / "whole")).train()
+    (resumed := make(tmp_path / "resumed")).train(resume_from_checkpoint=str(tmp_path / "whole/checkpoint-1"))
+    assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    assert_close(anymoe.load(tmp_path / "whole/checkpoint-2").state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_reference_that_is_not_packed_is_refused(base, tmp_path):
+    trainer = plain_trainer(anymoe.load(base, quantize="nvfp4"), tmp_path)
     trainer.ref_model = transformers.AutoModelForCausalLM.from_pretrained(base)  # as DPOTrainer opens it
     with pytest.raises(ValueError, match="reference model"):
         trainer.train()

@@ -137,15 +137,10 @@ def fit_ours(root, name, world=1, resume=None, quantize=None, **changes):
     return trained(model)
 
 
-def packed_ours(root):
-    with pytest.raises(ValueError, match="get_peft_model"):
-        fit_ours(root, "refused", 2, quantize="nvfp4")
-    return fit_ours(root, "unsaved", 2, quantize="nvfp4", save_strategy="no")
-
-
-def test_trainer_with_our_adapters_on_sharded_experts(root):
-    weights = ranks.run(2, fit_ours, root, "many", 2)[0]
-    assert_close(weights, fit_ours(root, "one"))
-    assert_equal(ranks.run(2, fit_ours, root, "resumed", 2, str(root / "many" / "checkpoint-3"))[0], weights)
+@pytest.mark.parametrize("quantize", [None, "nvfp4"])
+def test_trainer_with_our_adapters_on_sharded_experts(root, quantize):
+    weights = ranks.run(2, fit_ours, root, "many", 2, quantize=quantize)[0]
+    assert_close(weights, fit_ours(root, "one", quantize=quantize))
+    checkpoint = str(root / "many" / "checkpoint-3")
+    assert_equal(ranks.run(2, fit_ours, root, "resumed", 2, checkpoint, quantize=quantize)[0], weights)
     assert_equal(trained(anymoe.load(root / "many" / "checkpoint-5")), weights)
-    assert_close(ranks.run(2, packed_ours, root)[0], fit_ours(root, "one", quantize="nvfp4", save_strategy="no"))

@@ -44,6 +44,9 @@ IS_QUANTIZED = "_is_quantized"  # on a config. We only remove it, so a release n
 LAYER_CHECKPOINT = "_gradient_checkpointing_func"  # on a layer. Under another name, replay would refuse its checkpoints
 
 revert_weight_conversion = require("transformers.core_model_loading:revert_weight_conversion")
+CONVERSIONS = checked_name(  # on a model: those that loading used, or None for all of its family's
+    "transformers:PreTrainedModel._weight_conversions", revert_weight_conversion.__code__.co_consts
+)
 HAS_PEFT = checked_name("transformers:PreTrainedModel._hf_peft_config_loaded")
 
 # For `wraps`, which looks them up only when they are needed: Trainer is slow to import.

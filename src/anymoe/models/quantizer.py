@@ -74,9 +74,7 @@ class Quantizer(InformedQuantizer):
     manifest: Manifest | None = None
 
     def is_serializable(self) -> bool:
-        advice = "keep the checkpoint you loaded, and save adapters by PEFT or anymoe.nn.save_adapters"
-        logging.get_logger("transformers").warning(f"anymoe cannot save packed weights: {advice}")
-        return False
+        return True  # by `checkpoint/save.py`
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Where the config names none, transformers takes that of the first tensor, which may be a code's."""
@@ -158,9 +156,6 @@ class Quantizer(InformedQuantizer):
             if shard:
                 shard(read)
 
-        for part in model.modules():
-            if isinstance(part, PreTrainedModel):  # each has a `save_pretrained`, which must refuse packed weights
-                part.hf_quantizer = self  # type: ignore[assignment]
         if not any(assembly.format for assembly in assemblies):
             self.leave(model)
 

@@ -64,9 +64,8 @@ def _check_trainer(trainer: Any) -> None:
         if any(weight.requires_grad for adapter in adapters for weight in adapter.parameters()):
             raise ValueError(MIXED)
     elif hasattr(model, "save_pretrained") and is_packed(model) and (_whole_experts(model) or has_adapters(model)):
-        if trainer.args.save_strategy != "no":
-            raise ValueError(f'Trainer cannot save a packed model: {USE_PEFT}, or set save_strategy="no"')
-        if (reference := getattr(trainer, "ref_model", None)) is not None and not _whole_experts(reference):
+        reference = getattr(trainer, "ref_model", None)
+        if reference is not None and not _whole_experts(reference):
             raise ValueError(f"the model is packed, but anymoe.load did not open its reference model: {USE_PEFT}")
 
 

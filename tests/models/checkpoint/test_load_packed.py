@@ -264,7 +264,7 @@ def test_a_device_map_may_offload_what_is_not_packed(tiny, tmp_path):
     assert_close(model(TOKENS).logits, stock(plain)(TOKENS).logits, rtol=1e-4, atol=2e-5)
 
 
-def test_a_packed_model_is_patched_copied_and_trained_but_not_saved(tmp_path):
+def test_a_packed_model_is_patched_copied_and_trained(tmp_path):
     exact = stock(decode_sample(SAMPLES / "fp8-block", tmp_path / "plain"))
     model = copy.deepcopy(load(SAMPLES / "fp8-block"))
     with pytest.raises(ValueError, match=r"must be None, since .*gate_up_proj is packed as fp8_block"):
@@ -272,10 +272,6 @@ def test_a_packed_model_is_patched_copied_and_trained_but_not_saved(tmp_path):
     for each in (anymoe.patch(model), exact):
         each(TOKENS, labels=TOKENS).loss.backward()
     assert_close(model.model.embed_tokens.weight.grad, exact.model.embed_tokens.weight.grad, rtol=1e-3, atol=1e-5)
-    for part in (model, model.model):
-        with pytest.raises(ValueError, match="not serializable"):
-            part.save_pretrained(tmp_path / "saved")
-    assert not list(tmp_path.glob("saved/*"))
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "llama4_text"])

@@ -9,6 +9,7 @@ import torch
 
 from anymoe.limits import header_size, open_safetensors
 from anymoe.models.checkpoint.layouts import QWEIGHT_SUFFIXES, SUFFIXES, identify
+from anymoe.models.checkpoint.own import OWN, gather_own
 from anymoe.models.checkpoint.room import Room
 from anymoe.models.checkpoint.schemes import Scheme
 from anymoe.models.checkpoint.weight import Entry, Weight
@@ -62,6 +63,8 @@ def gather_weights(entries: dict[str, Entry], scheme: Scheme | None) -> list[Wei
     """From the tensors by key."""
     if not scheme:
         return [Weight(key, None, {"": entry}) for key, entry in entries.items()]
+    if scheme.method == OWN:
+        return gather_own(entries, scheme)
     parts: dict[str, dict[str, Entry]] = defaultdict(dict)
     for key, entry in entries.items():
         name, suffix = _split(key, scheme, entries)

@@ -56,10 +56,14 @@ class Destinations:
         self._numbered = any(map(_EXPERT.search, self.state))
         if ours and all(getattr(module, "is_concatenated", True) for module in find_experts(model).values()):
             # Quantizing tools work on `nn.Linear`s, and so write these names even for families that store stacks.
-            gate, up, down = (rf"\.experts\.\d+\.{name}_proj\.weight$" for name in ("gate", "up", "down"))
-            stack, join = MergeModulelist(0), Concatenate(1)
-            self._converters.append(WeightConverter([gate, up], ".experts.gate_up_proj", [stack, join]))
-            self._converters.append(WeightConverter(down, ".experts.down_proj", [stack]))
+            gated = all(getattr(module, "has_gate", True) for module in find_experts(model).values())
+            for names in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):  # the second for Granite in vLLM
+                gate, up, down = (rf"\.experts\.\d+\.{name}\.weight$" for name in names)
+                stack, join = MergeModulelist(0), Concatenate(1)
+                first = (
+                    ([gate, up], ".experts.gate_up_proj", [stack, join]) if gated else (up, ".experts.up_proj", [stack])
+                )
+                self._converters += [WeightConverter(*first), WeightConverter(down, ".experts.down_proj", [stack])]
 
     def __call__(self, name: str) -> Destination:
         """A large model has 100,000 names, but all experts of a stack go the same way, or all go nowhere."""

@@ -129,10 +129,10 @@ class _Nvfp4(_Quantized):
 
     def _read(self, expert: int | None) -> Packed:
         codes, scales = (self._matrix(entry, expert).view(torch.uint8) for entry in (self.codes, self.scales))
-        values = self._entry(*self.others).read().float().flatten()
+        values = self._entry(*self.others).read().double().flatten()
         value = values[expert if len(values) > 1 else 0]
         value = 1 / value if "_global_scale" in self.others else value
-        return Packed(self.format, codes, scales, value.expand(codes.shape[:2]))
+        return Packed(self.format, codes, scales, value.float().expand(codes.shape[:2]))
 
 
 class _Fp8(_Quantized):

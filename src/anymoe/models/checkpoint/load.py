@@ -74,7 +74,7 @@ def load(
     if adapted and not folder.find("config.json"):
         return _load_with_lora(folder, quantize=quantize, mesh=mesh, **from_pretrained_arguments)
     config = read_config(folder, arguments)
-    scheme, expands = _read_scheme(folder, config, arguments)
+    scheme, expands = read_scheme(folder, config, arguments)
     loader, empty = build_empty(folder.name("config.json"), config, arguments["trust_remote_code"])
     if arguments.get("generation_config") is None:
         check_generation_config(folder)
@@ -88,11 +88,11 @@ def load(
     # So is all that the headers can tell: first those on the hub, and then those of the files that are read.
     weights = []
     if not given.get("gguf_file"):
-        _check_before_download(folder, config, empty, scheme, ours, given, quantize)
-        weights = _check_weights(folder, config, empty, scheme, ours, given)
+        check_before_download(folder, config, empty, scheme, ours, given, quantize)
+        weights = check_weights(folder, config, empty, scheme, ours, given)
     if weights:
         arguments |= {"force_download": False}  # they are fresh
-    adapters = _adapters_among(empty, weights, given.get("key_mapping"))
+    adapters = adapters_among(empty, weights, given.get("key_mapping"))
     if adapters and shard:
         raise ValueError(f"{source} holds adapters, but sharded experts can have none: leave out mesh")
     model, report = _from_pretrained(loader, folder, arguments)
@@ -123,7 +123,7 @@ def _of_adapter(key: str) -> bool:
     return key.split(".")[-2:-1] == [ADAPTER] and key.endswith(("_a", "_b", ".scale"))
 
 
-def _adapters_among(empty: Any, weights: list[Weight], key_mapping: Any) -> dict[str, Weight]:
+def adapters_among(empty: Any, weights: list[Weight], key_mapping: Any) -> dict[str, Weight]:
     """What `add_adapters` made and `save_pretrained` wrote among the weights, by name in the model."""
     if not (found := [w for w in weights if _of_adapter(w.name) and w.codes.path.endswith(".safetensors")]):
         return {}
@@ -131,7 +131,7 @@ def _adapters_among(empty: Any, weights: list[Weight], key_mapping: Any) -> dict
     return {key: weight for weight in found if (key := find(weight.name).target) not in find.state}
 
 
-def _check_before_download(
+def check_before_download(
     folder: Folder,
     config: PreTrainedConfig,
     empty: Any,
@@ -154,7 +154,7 @@ def _check_before_download(
             raise ValueError(f"{folder.source} {error}") from None
 
 
-def _check_weights(
+def check_weights(
     folder: Folder, config: PreTrainedConfig, empty: Any, scheme: Scheme | None, ours: bool, arguments: dict[str, Any]
 ) -> list[Weight]:
     """Returns them. If there are none, transformers says which files it looked for."""
@@ -172,7 +172,7 @@ def _check_weights(
 
 
 def _check_fit(folder: Folder, empty: Any, weights: list[Weight], key_mapping: Any, ours: bool, cut: bool) -> None:
-    adapters = {weight.name for weight in _adapters_among(empty, weights, key_mapping).values()}
+    adapters = {weight.name for weight in adapters_among(empty, weights, key_mapping).values()}
     plain = [weight for weight in weights if weight.name not in adapters] or weights
     check_fit(folder.source, empty, plain, key_mapping, ours=ours, cut=cut)
 
@@ -231,7 +231,7 @@ def _from_pretrained(loader: Any, folder: Folder, arguments: dict[str, Any]) -> 
     return model, report
 
 
-def _read_scheme(folder: Folder, config: PreTrainedConfig, arguments: dict[str, Any]) -> tuple[Scheme | None, bool]:
+def read_scheme(folder: Folder, config: PreTrainedConfig, arguments: dict[str, Any]) -> tuple[Scheme | None, bool]:
     """How the files are packed, and whether the caller has asked transformers to expand them."""
     with blaming(named := folder.name("config.json")):
         saved = declared(config)

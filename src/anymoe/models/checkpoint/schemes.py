@@ -57,7 +57,8 @@ def read_modelopt_file(path: Path) -> Fields | None:
 
 def find_scheme(saved: Fields) -> Scheme:
     """The scheme of a `quantization_config`."""
-    method = saved.get("quant_method") or ("modelopt" if "quant_algo" in saved else "an unnamed method")
+    unnamed = "modelopt" if "quant_algo" in saved else "anymoe" if "anymoe" in saved else "an unnamed method"
+    method = saved.get("quant_method") or unnamed
     try:
         if method in _READERS:
             _allow(saved, **dict.fromkeys(_TRANSFORMS, (None,)))
@@ -91,6 +92,11 @@ def _gather(method: str, blocks: list[Block], symmetric: set[bool | None]) -> Sc
     if len(distinct := tuple(dict.fromkeys(blocks))) > 64:
         raise _Unsupported(f"{len(distinct)} sizes of group")
     return Scheme(method, distinct, symmetric.pop() if len(symmetric) == 1 else None)
+
+
+def _own(saved: Fields) -> Scheme:
+    _allow(saved, anymoe=(1,))  # the layout's version
+    return Scheme("anymoe")
 
 
 def _fp8(saved: Fields) -> Scheme:
@@ -209,4 +215,5 @@ _READERS: dict[str, Callable[[Fields], Scheme]] = {
     "gptq": _gptq,
     "auto-round": _auto_round,
     "quark": _quark,
+    "anymoe": _own,
 }
