@@ -6,6 +6,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 from anymoe.catalog.operators import OPERATORS
+from anymoe.ops import plain
+from anymoe.ops.backend import backend_for
 from anymoe.shapes import Shape
 from calls import moved
 
@@ -63,3 +65,9 @@ def test_a_second_derivative_is_an_error(name):
     (grad,) = torch.autograd.grad(call().square().sum(), call.args[0], create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         grad.sum().backward()
+
+
+def test_devices_without_kernels_take_the_plain_path_and_say_so_once():
+    with pytest.warns(UserWarning, match="no kernels for mps") as said:
+        assert [backend_for(torch.device("mps")) for _ in range(2)] == [plain] * 2
+    assert len(said) == 1

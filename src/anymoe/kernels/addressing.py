@@ -32,10 +32,14 @@ def strided(tensor: torch.Tensor | None) -> tuple[Any, ...] | None:
 
 
 def describable(target: Target, *tensors: torch.Tensor) -> bool:
-    """Whether the target's copy engine can reach all of these: contiguous rows that start on 16-byte bounds."""
+    """Whether the target's copy engine can reach all of these: contiguous rows that start on 16-byte bounds.
+
+    Blackwell's driver encodes a ragged descriptor wrongly over less than 128 KiB (triton-lang/triton#10442).
+    """
+    least = 1 if target.name == "sm_90" else 2**17
     for tensor in tensors if target.descriptors else ():
         *outer, inner = tensor.stride()
-        if inner != 1 or tensor.numel() == 0 or tensor.data_ptr() % 16:
+        if inner != 1 or tensor.numel() * tensor.itemsize < least or tensor.data_ptr() % 16:
             return False
         if not all(0 < step < 2**33 and step * tensor.itemsize % 16 == 0 for step in outer):
             return False

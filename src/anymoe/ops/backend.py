@@ -1,9 +1,11 @@
 """Steps: functions of a back end and tensors, which run on the Triton kernels or in plain PyTorch."""
 
+import functools
 import importlib
 import inspect
 import os
 import typing
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,8 +21,16 @@ MOST_PLANS = 128  # of one step
 _steps: list["Step"] = []
 
 
+@functools.cache
+def _say_once(kind: str) -> None:
+    warnings.warn(f"anymoe has no kernels for {kind}, so it runs plain PyTorch there, which is slower", stacklevel=1)
+
+
 def backend_for(device: torch.device) -> Backend:
     """Only the kernels import Triton."""
+    if device.type not in ("cuda", "cpu", "meta"):
+        _say_once(device.type)
+        return plain
     plainly = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1"
     return plain if plainly else importlib.import_module("anymoe.kernels")
 

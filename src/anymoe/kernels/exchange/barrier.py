@@ -4,7 +4,7 @@ import time
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_hip
+from triton.language.target_info import current_target, is_hip
 
 from anymoe.kernels.addressing import next_power_of_2
 from anymoe.kernels.exchange.buffers import MARK_BITS, MARKED, RANK_BITS, Buffers
@@ -19,14 +19,36 @@ if triton.knobs.runtime.interpret:  # which runs no assembly, and would spin on 
     def _nanoseconds():
         return time.time_ns()
 
+    def _write_back():
+        pass
+
     def _pause(start):
         time.sleep(min(0.005 + (time.time_ns() - start.handle.data.item()) / 1e9, 0.1))
 
 else:
 
+    @triton.constexpr_function
+    def _is_amd(family: str) -> bool:
+        return is_hip() and current_target().arch.startswith(family)
+
     @triton.jit
     def _nanoseconds():
-        return tl.extra.hip.memrealtime() * 10 if is_hip() else tl.extra.cuda.globaltimer()  # AMD's ticks at 100 MHz
+        """AMD's clock ticks at 100 MHz, or on gfx90a at 25. On CDNA, Triton's own read waits on the wrong counter."""
+        if _is_amd("gfx9"):
+            ticks = tl.inline_asm_elementwise("s_memrealtime $0\ns_waitcnt lgkmcnt(0)", "=s", [], tl.int64, False, 1)
+            now = ticks * (40 if _is_amd("gfx90a") else 10)
+        elif is_hip():
+            now = tl.extra.hip.memrealtime() * 10
+        else:
+            now = tl.extra.cuda.globaltimer()
+        return now
+
+    @triton.jit
+    def _write_back():
+        """On CDNA, Triton 3.6 lets a release's flag overtake the cache's write-back (llvm-project#178316)."""
+        if _is_amd("gfx90a") or _is_amd("gfx94") or _is_amd("gfx95"):
+            ASM: tl.constexpr = "buffer_wbl2" if _is_amd("gfx90a") else "buffer_wbl2 sc0 sc1"
+            tl.inline_asm_elementwise(ASM + "\ns_waitcnt vmcnt(0)\ns_mov_b32 $0, 0", "=s", [], tl.int32, False, 1)
 
     @triton.jit
     def _pause(start):
@@ -86,6 +108,7 @@ def wait_for_all(table, state, rank, world, timeout, place, LANES: tl.constexpr)
     flags = words(tl.load(table + rank)) + lane
     tl.debug_barrier()  # the releasing threads answer for the stores of all
     tl.store(state, step)
+    _write_back()
     tl.atomic_xchg(posted, step, live, sem="release", scope="sys")
     if place is None:
         outcome = _wait(flags, step, lane, live, timeout)

@@ -143,7 +143,7 @@ def ragged_reduction_fp8(a: Rows, b: Rows, groups: Groups, fp8: torch.dtype) -> 
     tile = gemm_tile(fp8, c.dtype, a.shape[1], b.shape[1], addressing.aligned(c))
     chunks = schedule(groups, rows, tile.depth)
     operands = quantize_chunks(a, chunks, fp8), quantize_chunks(b, chunks, fp8), c, chunks.offsets
-    descriptors = addressing.describable(target, c)
+    descriptors = addressing.describable(target, operands[0].values, operands[1].values, c)
     longest = _LONGEST_FAST_SUM // tile.depth if target.name == "sm_90" else None
     _launch(*operands, Choice(tile, descriptors), "ieee", longest)
     if longest and rows > _LONGEST_FAST_SUM:

@@ -1,0 +1,76 @@
+"""What only the generated code can show, for GPUs and faults that no test here can run."""
+
+import re
+
+import pytest
+import torch
+
+from anymoe.catalog.operators import OPERATORS
+from anymoe.shapes import Shape
+from anymoe.targets import TARGETS
+
+pytest.importorskip("triton")
+
+import triton
+
+import stand_in
+from anymoe.kernels.addressing import describable
+
+pytestmark = pytest.mark.exhaustive
+
+
+def compiled(kernel_name, target, name, tokens):
+    """The forms of one kernel that an operator launches, forward and backward. Nothing else is compiled."""
+    real = triton.compile
+    stand_in.install(target)
+    fake, found = triton.compile, []
+
+    def compile(source, **options):
+        if source.fn.__name__ == kernel_name:
+            found.append(dict(real(source, **options).asm))
+        return fake(source, **options)
+
+    triton.compile = triton.compiler.compile = compile
+    y = OPERATORS[name].build(Shape(544, 96, 2, 2), tokens, torch.bfloat16, "cpu")()
+    if y.requires_grad:
+        y.backward(torch.empty_like(y))
+    assert found
+    return found
+
+
+def barrier_code(target):
+    from anymoe.check.triton_internals import _Driver
+    from anymoe.kernels.exchange.barrier import barrier_kernel
+
+    triton.runtime.driver.set_active(_Driver(TARGETS[target]))
+    words = torch.zeros(8, dtype=torch.int64)
+    return barrier_kernel.warmup(words, words, 0, 2, 10**10, 64, num_warps=1, grid=(1,)).asm["amdgcn"]
+
+
+@pytest.mark.parametrize("target", ["gfx90a", "gfx942"])
+def test_the_barrier_waits_for_its_clock_and_its_write_back(target):
+    code = stand_in.run(barrier_code, target)
+    assert set(re.findall(r"s_memrealtime .*\n\s*(.*)", code)) == {"s_waitcnt lgkmcnt(0)"}
+    assert re.search(r"buffer_wbl2.*\n\s*s_waitcnt vmcnt\(0\)", code[: code.index("atomic_swap")])
+
+
+def test_the_portable_packed_kernel_keeps_off_hoppers_asynchronous_instructions():
+    """Triton would let one step overwrite the weights that the step before is still multiplying by."""
+    for forms in stand_in.run(compiled, "packed_rows_kernel", "sm_90", "experts_nvfp4", 300):
+        assert "wgmma" not in forms["ptx"]
+        assert "mma.sync" in forms["ptx"]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int4", "fp8_block"])
+def test_decoded_weights_stay_in_registers(format):
+    """They would go through shared memory if `run_of` guessed wrong for this Triton."""
+    for forms in stand_in.run(compiled, "packed_rows_kernel", "sm_90", f"experts_{format}_decode", 1):
+        assert not re.search(r"local_alloc %left|%left\w* = ttg.convert_layout", forms["ttgir"])
+
+
+def test_small_tensors_take_pointers_on_blackwell():
+    small, large = torch.empty(255, 256, dtype=torch.bfloat16), torch.empty(256, 256, dtype=torch.bfloat16)
+    assert describable(TARGETS["sm_90"], small)
+    for name in ("sm_100", "sm_103", "sm_120"):
+        assert describable(TARGETS[name], large)
+        assert not describable(TARGETS[name], large, small)
