@@ -65,7 +65,7 @@ def test_the_portable_packed_kernel_keeps_off_hoppers_asynchronous_instructions(
 def test_decoded_weights_stay_in_registers(format):
     """They would go through shared memory if `run_of` guessed wrong for this Triton."""
     for forms in stand_in.run(compiled, "packed_rows_kernel", "sm_90", f"experts_{format}_decode", 1):
-        assert not re.search(r"local_alloc %left|%left\w* = ttg.convert_layout", forms["ttgir"])
+        assert not re.search(r"local_alloc %|convert_layout .*dot_op", forms["ttgir"])
 
 
 def test_small_tensors_take_pointers_on_blackwell():

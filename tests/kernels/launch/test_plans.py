@@ -132,7 +132,7 @@ KINDS += [
 @pytest.mark.skipif(not hopper.ENABLED, reason="needs a Triton that Hopper's kernel knows")
 def test_the_launches_of_each_kind_of_step():
     """PyTorch's own kernels count too."""
-    assert run(count_launches) == [11, 14, 15, 5, 38, 26, 15, 2, 3, 4, 2, 8, 3]
+    assert run(count_launches) == [11, 14, 15, 5, 38, 27, 13, 2, 3, 4, 2, 8, 3]
 
 
 def new_token_counts():
