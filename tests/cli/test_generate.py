@@ -146,7 +146,7 @@ def test_a_package_that_the_model_needs_is_one_clear_error(saved, monkeypatch):
     assert (result.exit_code, result.stderr) == (1, "error: it needs flash_attn\n")
 
 
-@pytest.mark.parametrize("flag", ["--adapters", "--device-map"])
+@pytest.mark.parametrize("flag", ["--device-map"])
 def test_torchrun_refuses_what_sharding_cannot_do(saved, monkeypatch, flag):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("RANK", "1")

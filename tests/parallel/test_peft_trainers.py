@@ -134,6 +134,8 @@ def fit_ours(root, name, world=1, resume=None, quantize=None, **changes):
     anymoe.nn.add_adapters(model, 2)
     with launched() if world > 1 else contextlib.nullcontext():
         Trainer(model, arguments(root / name, world, **changes), train_dataset=dataset()).train(resume)
+    if resume:
+        assert_equal(trained(anymoe.load(root / name / "checkpoint-5", mesh=everyone())), trained(model))
     return trained(model)
 
 

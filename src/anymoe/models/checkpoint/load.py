@@ -93,8 +93,6 @@ def load(
     if weights:
         arguments |= {"force_download": False}  # they are fresh
     adapters = adapters_among(empty, weights, given.get("key_mapping"))
-    if adapters and shard:
-        raise ValueError(f"{source} holds adapters, but sharded experts can have none: leave out mesh")
     model, report = _from_pretrained(loader, folder, arguments)
     report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not (adapters and _of_adapter(key))]
     check_report(source, report)

@@ -45,8 +45,6 @@ def answer(
     """Print the model's answer on stdout. Under torchrun the experts are sharded, and later ranks return None."""
     if dist.is_torchelastic_launched() and source.device_map is not None:
         raise ValueError("--device-map is given, but must not be under torchrun, where each rank takes one device")
-    if dist.is_torchelastic_launched() and source.adapters is not None:
-        raise ValueError("--adapters is given, but sharded experts take none; try --device-map auto without torchrun")
     context = context_length(source.config())
     tokenizer = source.tokenizer()
     ids = _tokenize(tokenizer, prompt, system)
