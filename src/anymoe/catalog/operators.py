@@ -209,7 +209,7 @@ OPERATORS = {
         Operator("experts_full_tiles", _full_tiles),
         Operator("experts_biased", _biased),
         Operator("experts_adapted", _adapted(_experts)),
-        Operator("experts_adapted_full_tiles", _adapted(_full_tiles)),
+        Operator("experts_adapted_full_tiles", _adapted(_full_tiles, rank=40)),
         Operator("experts_adapted_decode", _adapted(_decode)),
         Operator("experts_adapted_one_token", _adapted(_one_token)),
         Operator("experts_own_activation", _own_activation),

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from anymoe.formats.codes import Codes, Stack
+from anymoe.operands import Factor
 
 
 class Projection(NamedTuple):
@@ -17,7 +18,7 @@ class Projection(NamedTuple):
     scales: Tensor | None = None  # the rest of a packed stack
     extra: Tensor | None = None
     format: str = ""
-    scale: float = 1.0
+    scale: Factor = 1.0
 
     @property
     def stack(self) -> Stack:

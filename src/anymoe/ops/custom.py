@@ -20,7 +20,7 @@ def trains(arguments: Any) -> bool:
     """Whether autograd would record a call on these."""
     if torch.is_grad_enabled():
         for argument in arguments:
-            if getattr(argument, "requires_grad", False):
+            if isinstance(argument, Tensor) and argument.requires_grad:
                 return True
     return False
 

@@ -97,10 +97,13 @@ def ragged_rows_kernel(
             lane = tl.arange(0, ROWS)
             by_col = (b_scales[0] + at(group, b_scales[1]), b_scales[2])
             c = scale_product(c, a_scales, start.to(tl.int64) + lane, lane < count, by_col, cols, inside)
-        for first in tl.static_range(0, RANK, 16):
-            lane = tl.arange(0, ROWS)
-            rows, factor = term_blocks(term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK)
-            c = dot(rows, factor, c, PRECISION)
+        if RANK > 0:  # unrolled, each step would take its own tensor memory in Triton 3.6
+            for first in tl.range(0, RANK, 16, num_stages=1):
+                lane = tl.arange(0, ROWS)
+                rows, factor = term_blocks(
+                    term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK
+                )
+                c = dot(rows, factor, c, PRECISION)
         c = add_bias(c, bias, group, cols, inside)
 
         low, high = halves(c)

@@ -46,7 +46,12 @@ def arranged(factor: torch.Tensor, dtype: torch.dtype, rank_last: bool) -> torch
     """[G,r,N] with r padded, in that dtype, and contiguous as [G,N,r] or as it is. It may be the factor itself."""
     (G, rank, N), old = factor.shape, factor.mT if rank_last else factor
     shape = (G, N, padded_rank(rank)) if rank_last else (G, padded_rank(rank), N)
-    if tuple(old.shape) == shape and old.dtype == dtype and old.is_contiguous() and old.data_ptr() % 16 == 0:
+    if (
+        tuple(old.shape) == shape
+        and old.dtype == dtype
+        and old.stride() == (shape[1] * shape[2], shape[2], 1)
+        and old.data_ptr() % 16 == 0
+    ):
         return factor
     new = copy_factor(old, old.new_empty(shape, dtype=dtype))
     return new.mT if rank_last else new

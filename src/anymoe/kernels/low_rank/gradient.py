@@ -58,7 +58,7 @@ def factor_gradient(low: torch.Tensor, a: Rows, groups: Groups, factor: torch.Te
     (values, order, top_k), (G, rank, N), result = source(a), factor.shape, empty_in_order_of(factor)
     if result.numel() == 0 or a.shape[0] == 0:
         return result.zero_()
-    c = result if result.stride(0) >= rank * N else low.new_empty(G, rank, N)  # programs would scatter their stores
+    c = result if result.stride(0) >= rank * N else factor.new_empty(G, rank, N)  # or the stores would be scattered
     tile = narrow_tile(low.dtype, low.shape[1])
     launch(
         factor_gradient_kernel, (G * cdiv(N, tile.depth), cdiv(rank, tile.cols)),

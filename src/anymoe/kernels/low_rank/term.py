@@ -27,7 +27,8 @@ def term_blocks(term, group, row, live, cols, inside, first, RANK: tl.constexpr)
 @triton.jit
 def add_term(total, term, group, row, live, cols, inside, RANK: tl.constexpr, PRECISION: tl.constexpr):
     """To a transposed tile [cols, rows]."""
-    for first in tl.static_range(0, RANK, 16):
-        rows, factor = term_blocks(term, group, row, live, cols, inside, first, RANK)
-        total = dot(factor.T, rows.T, total, PRECISION)
+    if RANK > 0:  # unrolled, each step would take its own tensor memory in Triton 3.6
+        for first in tl.range(0, RANK, 16, num_stages=1):
+            rows, factor = term_blocks(term, group, row, live, cols, inside, first, RANK)
+            total = dot(factor.T, rows.T, total, PRECISION)
     return total

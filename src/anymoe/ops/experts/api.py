@@ -101,7 +101,7 @@ def _projection(name: str, stack: Tensor | Packed, bias: Tensor | None, adapter:
             or adapter[0] is None
             or adapter[1] is None
         ):
-            raise TypeError(f"{name}_adapter is a {type(adapter).__name__}, but must be a pair of tensors (a, b)")
+            raise TypeError(f"{name}_adapter is a {type(adapter).__name__}, but must be (a, b) or (a, b, scale)")
         a, b, scale = (*adapter, 1.0)[:3]
         if not isinstance(scale, (int, float, torch.SymFloat)):
             raise TypeError(f"{name}_adapter[2] is a {type(scale).__name__}, but must be a number")
