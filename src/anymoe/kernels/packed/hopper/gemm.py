@@ -20,8 +20,7 @@ from anymoe.kernels.packed.hopper.storing import STORED_ROWS
 from anymoe.kernels.routing.schedule import Schedule
 from anymoe.operands import LowRank, Rows, Shuffled, source
 
-_WORDS = {rank: gl.NVMMASharedLayout(64, 16, rank=rank) for rank in (2, 3)}
-_WORD_BLOCKS, _ROW_BLOCKS = gl.constexpr(_WORDS[2]), gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
+_ROW_BLOCKS = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=2))
 
 
 @gluon.jit(do_not_specialize_on_alignment=["table", "total"])
@@ -31,13 +30,13 @@ def hopper_packed_kernel(
 ):  # fmt: skip
     """`packed_rows_kernel` for 16-bit rows, with one program a processor."""
     STAGES: gl.constexpr = FORM.stages
-    STEPS: gl.constexpr = STAGES * 128 // FORM.depth
+    WORDS: gl.constexpr = 128 // HOW.planes
     FACTORS: gl.constexpr = 1 + HOW.splits + HOW.zeros
     SCALES: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0, 1] if FORM.across else [1, 0])
     KIND: gl.constexpr = gl.float32 if HOW.pairs == "" else gl.int16
     rows = gl.allocate_shared_memory(a.dtype.element_ty, [2 * STAGES, FORM.rows, 64], _ROW_BLOCKS)
-    word_blocks = gl.allocate_shared_memory(gl.int16, [2 * STEPS, 128, 32], _WORD_BLOCKS)
-    scale_blocks = gl.allocate_shared_memory(KIND, [2 * STEPS * FACTORS, FORM.lines, FORM.blocks], SCALES)
+    word_blocks = gl.allocate_shared_memory(gl.int16, [2 * STAGES, 128, WORDS], gl.NVMMASharedLayout(2 * WORDS, 16, 2))
+    scale_blocks = gl.allocate_shared_memory(KIND, [2 * STAGES * FACTORS, 128, 128 // HOW.block], SCALES)
     fulls = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empties = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
@@ -57,14 +56,13 @@ def hopper_packed_kernel(
     )
 
 
-def _describe(words: torch.Tensor, block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor(words, list(words.shape), list(words.stride()), block, _WORDS[len(block)])
-
-
-def _lines(stack: torch.Tensor, paired: bool) -> TensorDescriptor:
-    """Of a contiguous [G,N,n], as int16."""
-    (G, N, _), words = stack.shape, stack.view(torch.int16).flatten(0, 1)
-    return _describe(words.unflatten(0, (2 * G, N // 2)), [2, 64, 32]) if paired else _describe(words, [128, 32])
+def _lines(stack: torch.Tensor, paired: bool, width: int) -> TensorDescriptor:
+    """Of a contiguous [G,N,n], as int16: 128 lines of that width at a time."""
+    (G, N, _), words, block = stack.shape, stack.view(torch.int16).flatten(0, 1), [128, width]
+    if paired:
+        words, block = words.unflatten(0, (2 * G, N // 2)), [2, 64, width]
+    layout = gl.NVMMASharedLayout(2 * width, 16, rank=len(block))
+    return TensorDescriptor(words, list(words.shape), list(words.stride()), block, layout)
 
 
 def packed_rows_on_hopper(
@@ -80,18 +78,13 @@ def packed_rows_on_hopper(
 ) -> None:
     (values, order, top_k), (_, K, N), target = source(a), b.shape, current_target()
     how = decoder_of(b, values.dtype, target, whole=not b.transposed)
-    across, depth = not b.transposed, 32 * how.planes
-    lines, blocks = (depth, 128 // how.block) if across else (128, max(1, depth // how.block))
-    scale_bytes = 2 * lines * blocks * (1 + how.splits + how.zeros) * (2 if how.pairs else 4)
+    width, scale_bytes = 128 // how.planes, 128 // how.block * (1 + how.splits + how.zeros) * (2 if how.pairs else 4)
     room = target.shared_memory - 256 - 2 * STORED_ROWS.value * 128 * 2  # less the barriers, and what storing takes
-    stages = room // (2 * tiles.rows * 128 + 128 // depth * (2 * 128 * 64 + scale_bytes))
+    stages = room // (2 * tiles.rows * 128 + 256 * (2 * width + scale_bytes))
     rank = 0 if term is None else term.rows.shape[1]
-    form = Form(K, N, across, depth, lines, blocks, rank, tiles.rows, stages, top_k, shuffles, target.processors)
-
-    words = _lines(b.codes, epilogue.paired)
-    if across and how.planes == 2:  # a warpgroup's 128 columns take 64 words
-        words = _describe(words.base.unflatten(1, (N // 64, 32)), [64, 2, 32])
-    low, factor = (None, None) if term is None else (term.rows, _lines(term.factor.mT, epilogue.paired))
+    form = Form(K, N, not b.transposed, rank, tiles.rows, stages, top_k, shuffles, target.processors)
+    words = _lines(b.codes, epilogue.paired, width)
+    low, factor = (None, None) if term is None else (term.rows, _lines(term.factor.mT, epilogue.paired, width))
     launch(
         hopper_packed_kernel, (form.programs,),
         values, order, words, b.scales, b.extra, low, factor, strided(bias), pre, c, tiles.table, tiles.total,

@@ -21,17 +21,17 @@ def _gather(matrix, rows, col, WIDTH: gl.constexpr, block):
 
 @gluon.jit
 def _read_scales(weights, group, half_tile, k, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
-    """A warpgroup's for the step at k, a line a thread, and whatever else its `factors` need."""
+    """A warpgroup's for the stage at k, a line a thread, and whatever else its `factors` need."""
     _, scales, extra = weights
-    COUNT: gl.constexpr = FORM.blocks
+    COUNT: gl.constexpr = 128 // HOW.block
     BY_LINE: gl.constexpr = gl.BlockedLayout([1, COUNT], [32, 1], [4, 1], [1, 0])
     BLOCKS: gl.constexpr = ((FORM.N if FORM.across else FORM.K) + HOW.block - 1) // HOW.block
-    lane = gl.arange(0, FORM.lines, gl.SliceLayout(1, BY_LINE))
+    lane = gl.arange(0, 128, gl.SliceLayout(1, BY_LINE))
     if FORM.across:
-        line, inside, first = at(group, FORM.K) + k + lane, k + lane < FORM.K, half_tile * (128 // HOW.block)
+        line, inside, first = at(group, FORM.K) + k + lane, k + lane < FORM.K, half_tile * COUNT
     else:
         cols, inside = columns(lane, half_tile, FORM.N, ACT)
-        line, first = at(group, FORM.N) + cols, k // FORM.depth * FORM.depth // HOW.block
+        line, first = at(group, FORM.N) + cols, k // 128 * COUNT
     block = gl.multiple_of(first, COUNT) + gl.arange(0, COUNT, gl.SliceLayout(0, BY_LINE))[None, :]
     place, exists = line[:, None] * BLOCKS + block, inside[:, None] & (block // COUNT * COUNT < BLOCKS)
     if BLOCKS % COUNT != 0:
@@ -46,12 +46,8 @@ def _read_scales(weights, group, half_tile, k, FORM: gl.constexpr, HOW: gl.const
 
 @gluon.jit
 def _read_stage(weights, group, col_tile, k, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
-    """The scales of the stage at k, by step and then by warpgroup."""
-    SLOTS: gl.constexpr = 2 * 128 // FORM.depth
-    found = ()
-    for slot in gl.static_range(SLOTS):
-        found += (_read_scales(weights, group, 2 * col_tile + slot % 2, k + slot // 2 * FORM.depth, FORM, HOW, ACT),)
-    return found
+    left = _read_scales(weights, group, 2 * col_tile, k, FORM, HOW, ACT)
+    return left, _read_scales(weights, group, 2 * col_tile + 1, k, FORM, HOW, ACT)
 
 
 @gluon.jit
@@ -64,19 +60,9 @@ def _load_lines(matrix, group, half_tile, word, full, block, N: gl.constexpr):
 
 
 @gluon.jit
-def _load_words(words, group, half_tile, k, full, block, FORM: gl.constexpr, HOW: gl.constexpr):
-    if not FORM.across:
-        _load_lines(words, group, half_tile, k // HOW.planes, full, block, FORM.N)
-    elif HOW.planes == 4:
-        load_async(words, [group * FORM.K + k, half_tile * 32], full, block)
-    else:
-        load_async(words, [group * FORM.K + k, half_tile * 2, 0], full, block.reshape(words.block_shape))
-
-
-@gluon.jit
 def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr, HOW: gl.constexpr, ACT: gl.constexpr):
     row_blocks, word_blocks, scale_blocks, fulls, empties = ring
-    SLOTS: gl.constexpr = 2 * 128 // FORM.depth
+    WORDS: gl.constexpr = 128 // HOW.planes
     stage, phase, row_tiles = 0, 1, gl.load(total)  # a new barrier counts as past phase 1, so the first round is free
     lane = gl.arange(0, FORM.rows, gl.SliceLayout(1, WIDE))
     tiles = row_tiles * gl.cdiv(FORM.N, 256)
@@ -93,18 +79,21 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
 
             for k in range(0, FORM.K, 128):
                 mbarrier.wait(empties.index(stage), phase)
-                for slot in gl.static_range(SLOTS):
-                    raw = scales[slot]
+                for half in gl.static_range(2):
+                    raw = scales[half]
                     ready = factors(raw[0], raw[1] if len(raw) > 1 else None, HOW, row_blocks.dtype)
                     for nth in gl.static_range(len(ready)):
-                        scale_blocks.index((SLOTS * stage + slot) * len(ready) + nth).store(ready[nth])
+                        scale_blocks.index((2 * stage + half) * len(ready) + nth).store(ready[nth])
                 barrier()  # the arrival below publishes every warp's scales, and none may fall a whole round behind
                 full = fulls.index(stage)
-                mbarrier.expect(full, SLOTS * 128 * 64)
+                mbarrier.expect(full, 2 * 128 * WORDS * 2)
                 scales = _read_stage(weights, group, col_tile, k + 128, FORM, HOW, ACT)
-                for slot in gl.static_range(SLOTS):
-                    block, first = word_blocks.index(SLOTS * stage + slot), k + slot // 2 * FORM.depth
-                    _load_words(weights[0], group, 2 * col_tile + slot % 2, first, full, block, FORM, HOW)
+                for half in gl.static_range(2):
+                    block, half_tile = word_blocks.index(2 * stage + half), 2 * col_tile + half
+                    if FORM.across:
+                        load_async(weights[0], [group * FORM.K + k, half_tile * WORDS], full, block)
+                    else:
+                        _load_lines(weights[0], group, half_tile, k // HOW.planes, full, block, FORM.N)
                 for part in gl.static_range(2):
                     _gather(a, rows, k + 64 * part, FORM.K, row_blocks.index(2 * stage + part))
                 async_copy.mbarrier_arrive(full, increment_count=False)
@@ -115,9 +104,9 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
                     mbarrier.wait(empties.index(stage), phase)
                     barrier()
                     full = fulls.index(stage)
-                    mbarrier.expect(full, 2 * 128 * 64)
+                    mbarrier.expect(full, 2 * 128 * WORDS * 2)
                     for half in gl.static_range(2):
-                        block = word_blocks.index(SLOTS * stage + half)
+                        block = word_blocks.index(2 * stage + half)
                         _load_lines(factor, group, 2 * col_tile + half, r, full, block, FORM.N)
                     _gather(low, gl.where(lane < count, start + lane, -1), r, FORM.rank, row_blocks.index(2 * stage))
                     async_copy.mbarrier_arrive(full, increment_count=False)

@@ -27,32 +27,31 @@ def _held(planes: int, across: bool, deals: int) -> gl.DistributedLinearLayout:
             word = line % (256 // deals) // 16 * 8 + line % 8
             line = word * deals + line // (256 // deals) * 2 + line // 8 % 2
         if across:
-            return [*divmod(term * (128 // planes) + line // planes, 32)]
+            return [term, line // planes]
         if planes == 1:
             return [line, term]
         return [line, (term // 64 * 64 + term // 2 % 4 * 16) // planes + term % 64 // (8 * planes) * 2 + term % 2]
 
-    registers = [(0, 1), (8, 0), *[(0, term) for term in (8, 16, 32, 64) if term < 32 * planes], (64, 0)]
+    registers = [(0, 1), (8, 0), (0, 8), (0, 16), *[(0, 32), (0, 64)] * (planes > 1), (64, 0)]
     bits = registers, [(0, 2), (0, 4), (1, 0), (2, 0), (4, 0)], [(16, 0), (32, 0)]
-    return gl.DistributedLinearLayout(*[[source(*b) for b in some if any(source(*b))] for some in bits], [], [128, 32])
+    shape = [128, 128 // planes if planes > 1 else RANKS.value]
+    return gl.DistributedLinearLayout(*[[source(*b) for b in some if any(source(*b))] for some in bits], [], shape)
 
 
 @gluon.jit
 def _decode(
     word_blocks, scale_blocks, slot, DTYPE: gl.constexpr, DEALS: gl.constexpr, FORM: gl.constexpr, HOW: gl.constexpr
 ):
-    """A step's weights, as left operands of 32 terms."""
+    """A stage's weights, as four left operands of 32 terms."""
     FACTORS: gl.constexpr = 1 + HOW.splits + HOW.zeros
     words = word_blocks.index(slot).load(_held(HOW.planes, FORM.across, DEALS))
-    words, scales = words.reshape(FORM.lines, FORM.blocks, 128 * 32 // (FORM.lines * FORM.blocks)), ()
+    words, scales = words.reshape(128, 128 // HOW.block, HOW.block // HOW.planes), ()
     for nth in gl.static_range(FACTORS):
         scales += (scale_blocks.index(slot * FACTORS + nth).load(gl.SliceLayout(2, words.type.layout)),)
     weights = dequantize(words, scales, HOW, DTYPE)
     weights = weights.permute(1, 0) if FORM.across else shuffled(weights, HOW.planes)
-    parts = halves(weights if DEALS == 1 else dealt(weights, DEALS))
-    if FORM.depth == 128:
-        parts = halves(parts[0]) + halves(parts[1])
-    return parts
+    early, late = halves(weights if DEALS == 1 else dealt(weights, DEALS))
+    return halves(early) + halves(late)
 
 
 @gluon.jit
@@ -63,7 +62,7 @@ def _start(left, rows, total, SUMS: gl.constexpr):
 
 @gluon.jit
 def _finish(running, empties, stage, phase, FORM: gl.constexpr):
-    """No product outlives its step, since the next step's weights take the registers that it reads."""
+    """No product outlives its stage, since the next one's weights take the registers that it reads."""
     total = hopper.warpgroup_mma_wait(0, deps=(running,))
     barrier()
     mbarrier.arrive(empties.index(stage))
@@ -81,7 +80,6 @@ def _tile(
     DTYPE: gl.constexpr = row_blocks.dtype
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     DEALS: gl.constexpr = HOW.planes if FORM.across else 2 if ACT.interleaved else 1
-    STEPS: gl.constexpr = 128 // FORM.depth
     total = gl.zeros((128, ROWS), gl.float32, SUMS)
     line = gl.arange(0, 128, gl.SliceLayout(1, SUMS))
     if DEALS == 2:
@@ -93,9 +91,7 @@ def _tile(
     for _ in range(0, FORM.K, 128):
         mbarrier.wait(fulls.index(stage), phase)
         hopper.fence_async_shared()  # threads wrote the rows, and the tensor cores will read them
-        parts = ()
-        for step in gl.static_range(STEPS):
-            parts += _decode(word_blocks, scale_blocks, 2 * (STEPS * stage + step) + HALF, DTYPE, DEALS, FORM, HOW)
+        parts = _decode(word_blocks, scale_blocks, 2 * stage + HALF, DTYPE, DEALS, FORM, HOW)
         for part in gl.static_range(4):  # each is decoded while the one before is multiplied
             rows = row_blocks.index(2 * stage + part // 2).slice(0, ROWS).slice(part % 2 * 32, 32, 1)
             running = _start(parts[part], rows, total, SUMS)
@@ -107,7 +103,8 @@ def _tile(
     for _ in range(0, FORM.rank, RANKS):
         mbarrier.wait(fulls.index(stage), phase)
         hopper.fence_async_shared()
-        factor = word_blocks.index(2 * STEPS * stage + HALF).load(_held(1, False, DEALS)).to(DTYPE, bitcast=True)
+        factor = word_blocks.index(2 * stage + HALF).slice(0, RANKS, 1)
+        factor = factor.load(_held(1, False, DEALS)).to(DTYPE, bitcast=True)
         rows = row_blocks.index(2 * stage).slice(0, ROWS).slice(0, RANKS, 1)
         running = _start(factor if DEALS == 1 else dealt(factor, DEALS), rows, total, SUMS)
         total, stage, phase = _finish(running, empties, stage, phase, FORM)

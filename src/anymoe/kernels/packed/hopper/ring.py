@@ -1,8 +1,7 @@
 """What the loading and the multiplying warps share: the ring of stages between them, and the order of the tiles.
 
 A tile is 256 columns of up to `Form.rows` rows, and each of two warpgroups sums 128 of the columns. A stage is 128
-terms of the sum: the rows in two blocks, and each warpgroup's weights in one step, or for FP8 in two. A step's slot
-holds [128, 32] int16 words, and their scales.
+terms of the sum: the rows in two blocks, and for each warpgroup 128 lines of 128 codes in int16 words, with scales.
 """
 
 from typing import NamedTuple
@@ -21,9 +20,6 @@ class Form(NamedTuple):
     K: int
     N: int
     across: bool  # the sum runs across the lines of codes, as the input's gradient does
-    depth: int  # of a step
-    lines: int  # the shape of a warpgroup's scales for a step
-    blocks: int
     rank: int
     rows: int
     stages: int
