@@ -36,7 +36,7 @@ def with_weights_of(source, sizes, format=None):
 
 
 def adapted(model, source=None):
-    model.gradient_checkpointing_enable({"use_reentrant": False, "preserve_rng_state": False})
+    model.gradient_checkpointing_enable()
     config = peft.LoraConfig(r=16, target_modules=[], target_parameters=["gate_up_proj", "down_proj"])
     model = peft.get_peft_model(model, config).train()
     if source is None:
