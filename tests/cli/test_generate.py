@@ -134,6 +134,15 @@ def test_adapters_change_the_answer(saved, tmp_path):
     assert "CUDA graphs" not in result.stderr
 
 
+def test_a_prompt_that_spells_a_special_token_stays_text(saved, tmp_path):
+    saved[1].save_pretrained(tmp_path)
+    save_tokenizer(tmp_path, TEMPLATE, additional_special_tokens=["[bold]"])
+    result = generate(tmp_path, "w1 [bold]", "--max-new-tokens", 6)
+    as_text, as_token = (f"user w1 {words} assistant" for words in ("<end> <end>", "[bold]"))  # two unknown words
+    assert result.stdout == expected(saved[1], as_text, 6, do_sample=False)
+    assert result.stdout != expected(saved[1], as_token, 6, do_sample=False)
+
+
 def test_the_tokenizer_keeps_spaces_before_punctuation(tmp_path):
     save_tokenizer(tmp_path, None, clean_up_tokenization_spaces=True, additional_special_tokens=["?"])
     tokenizer = Source(str(tmp_path)).tokenizer()

@@ -1,68 +1,61 @@
-"""The server runs on a thread of this process, on a free loopback port."""
+"""The API, on a tiny model. tests/models/server has the families' answers."""
 
-import contextlib
 import json
 import socket
 import sys
 import threading
-import urllib.error
-import urllib.request
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 from unittest import mock
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from servers import byte_tokenizer, running, send
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, MixtralConfig, PreTrainedTokenizerFast, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, MixtralConfig, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 import anymoe
 from anymoe.cli import app
+from anymoe.models.generate.encoder import Encoder
 from anymoe.models.generate.loop import Decoder
 from anymoe.models.generate.source import Source
 
-openai = pytest.importorskip("openai")
+openai, pydantic = pytest.importorskip("openai"), pytest.importorskip("pydantic")
 serving = pytest.importorskip("anymoe.models.server.app")
-answers = pytest.importorskip("anymoe.models.server.templates")
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, of /v1/completions
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WORDS = ["<unknown>", "user", "assistant", "system", "tool", *(f"w{i}" for i in range(59))]
 TEMPLATE = (
     "{% for m in messages %}{{ raise_exception('no w58, please') if m.content == 'w58' }}{{ m.role }} {{ m.content }} "
     "{% for call in m.tool_calls %}{{ call.function.arguments.word }} {% endfor %}{% endfor %}"
-    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}{{ extra }} assistant"
+    "{{ extra }} assistant"
 )
 CONTEXT = 100_000  # an answer that long would outlast the client's patience
 HELLO = [{"role": "user", "content": "w1"}]
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CHAT = "/v1/chat/completions"
 
 
-@contextlib.contextmanager
 def served(source):
-    server = serving.build(source)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        try:
-            http = openai.DefaultHttpxClient(trust_env=False)
-            with openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=60, http_client=http) as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join(30)
+    return running(serving.build(source))
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("a@model ")
-    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+def save_model(folder, vocabulary):
+    sizes = {"vocab_size": vocabulary, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4, "initializer_range": 0.3}
     torch.manual_seed(0)
     config = MixtralConfig(**sizes, max_position_embeddings=CONTEXT, eos_token_id=None)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    save_model(folder := tmp_path_factory.mktemp("a@model "), 64)
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="<unknown>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE).save_pretrained(folder)
@@ -76,9 +69,13 @@ def client(folder):
 
 
 @pytest.fixture(scope="module")
-def expected(folder):
+def model(folder):
+    return anymoe.load(folder, quantize="nvfp4", device_map=DEVICE)
+
+
+@pytest.fixture(scope="module")
+def expected(model):
     """What transformers' own `generate` makes of the packed model."""
-    model = anymoe.load(folder, quantize="nvfp4", device_map=DEVICE)
 
     def expected(seen="user w1 assistant", seed=0, **options):
         ids = torch.tensor([[WORDS.index(word) for word in seen.split()]], device=DEVICE)
@@ -105,17 +102,6 @@ def ask(client, folder):
     return ask
 
 
-def post(client, path, body, kind="application/json"):
-    body = body if isinstance(body, bytes) else json.dumps(body).encode()
-    request = urllib.request.Request(f"http://127.0.0.1:{client.base_url.port}{path}", body, {"Content-Type": kind})
-    try:
-        response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60)
-    except urllib.error.HTTPError as error:
-        response = error
-    with response:
-        return response.status, response.read().decode()
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_answers_as_the_packed_model_does_and_leaves_a_stop_string_out(ask, expected, stream):
     text = expected()
@@ -126,8 +112,10 @@ def test_answers_as_the_packed_model_does_and_leaves_a_stop_string_out(ask, expe
 
 def test_a_stream_ends_with_done(client):
     body = b"\xef\xbb\xbf" + json.dumps({"messages": HELLO, "max_completion_tokens": 2, "stream": True}).encode()
-    status, text = post(client, "/v1/chat/completions", body)
-    assert (status, text[-14:]) == (200, "data: [DONE]\n\n")
+    status, text = send(client, CHAT, body)
+    *_, last, done, _ = text.split("\n\n")
+    assert (status, done) == (200, "data: [DONE]")
+    assert json.loads(last.removeprefix("data: "))["usage"]["total_tokens"] == 5
 
 
 def test_seeded_requests_at_once_each_get_their_own_sample(ask, expected):
@@ -147,50 +135,85 @@ def test_biases_and_penalties(ask):
     assert counts[0] == 0 < counts[1] < 12
 
 
-def test_roles_parts_tools_and_variables_reach_the_template(ask, expected):
+def test_roles_parts_calls_and_variables_reach_the_template(ask, expected):
     call = {"id": "1", "type": "function", "function": {"name": "w6", "arguments": '{"word": "w4"}'}}
     messages = [
         {"role": "developer", "content": "w2"},
-        {"role": "user", "content": [{"type": "text", "text": "w3"}]},
-        {"role": "assistant", "content": None, "tool_calls": [call], "refusal": None},
+        {"role": "user", "content": [{"type": "text", "text": "w"}, {"type": "text", "text": "3"}]},
+        {"role": "assistant", "content": "w8", "tool_calls": [call], "refusal": None},
         {"role": "tool", "content": "w5", "tool_call_id": "1"},
     ]
-    tools = [{"type": "function", "function": {"name": "w6"}}]
-    text, _ = ask(messages, tools=tools, extra_body={"chat_template_kwargs": {"extra": "w7"}})
-    assert text == expected("system w2 user w3 assistant w4 tool w5 w6 w7 assistant")
+    text, _ = ask(messages, extra_body={"chat_template_kwargs": {"extra": "w7"}})
+    assert text == expected("system w2 user w3 assistant w8 w4 tool w5 w7 assistant")
 
 
-@pytest.mark.exhaustive
-def test_a_template_that_is_not_its_familys_gives_the_answer_alone(folder, tmp_path):
-    sizes = {"vocab_size": 64, "hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 1}
-    config = Qwen3MoeConfig(**sizes, num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, eos_token="w9")
-    tokenizer.save_pretrained(tmp_path)
+def test_n_choices_are_the_samples_of_seeds_in_a_row(client, folder, expected):
+    options = {"model": folder, "messages": HELLO, "max_tokens": 8, "n": 2, "seed": 5, "temperature": 2}
+    texts = [expected(seed=seed, do_sample=True, temperature=2.0, top_k=0) for seed in (5, 6)]
+    reply = client.chat.completions.create(**options)
+    assert [choice.message.content for choice in reply.choices] == texts
+    *chunks, last = client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
+    pieces = [chunk.choices[0] for chunk in chunks]
+    assert ["".join(piece.delta.content or "" for piece in pieces if piece.index == i) for i in (0, 1)] == texts
+    assert (last.choices, last.usage) == ([], reply.usage)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (3, 16)
 
-    def ask(bias, stream):
-        options = {"model": str(tmp_path), "messages": HELLO, "max_tokens": 3, "frequency_penalty": 2}
-        reply = client.chat.completions.create(**options, logit_bias=bias, stream=stream)
-        if stream:
-            return "".join(choice.delta.content or "" for chunk in reply for choice in chunk.choices).split()
-        return reply.choices[0].message.content.split()
 
-    with served(Source(str(tmp_path))) as client:
-        for stream in (False, True):
-            assert ask({"5": 100}, stream) == ["w0"] * 3
-            assert ask({"5": 100, "14": 99}, stream) == ["w0"]  # and then the end, w9
+@torch.no_grad()
+def own_logprobs(model, words):
+    ids = torch.tensor([[WORDS.index(word) for word in words]], device=DEVICE)
+    return model(ids).logits[0, :-1].float().log_softmax(-1).cpu(), ids[0, 1:].cpu()
 
-    tokenizer.chat_template = "{{ messages[0].content }}<|im_start|>assistant\n "
-    answers.match_template(tokenizer, config)
-    assert tokenizer.response_template is None  # so the family's format holds
+
+def test_logprobs_are_the_models_own_whatever_steers_the_sampling(client, folder, model):
+    steering = {"temperature": 0.5, "logit_bias": {"9": 3}, "extra_body": {"repetition_penalty": 2}}
+    options = {"model": folder, "messages": HELLO, "max_tokens": 3, "logprobs": True, "top_logprobs": 2, "seed": 0}
+    [choice] = client.chat.completions.create(**options, **steering).choices
+    logprobs, ids = (x[2:] for x in own_logprobs(model, ["user", "w1", "assistant", *choice.message.content.split()]))
+    for entry, row, id in zip(choice.logprobs.content, logprobs, ids, strict=True):
+        assert (entry.token, bytes(entry.bytes).decode()) == (f" {WORDS[id]}",) * 2
+        assert entry.logprob == pytest.approx(row[id].item(), abs=0.02)
+        assert [other.logprob for other in entry.top_logprobs] == pytest.approx(row.topk(2).values.tolist(), abs=0.02)
+
+
+def test_completions_echo_and_score_their_prompts(client, folder, model, expected, monkeypatch):
+    monkeypatch.setattr("anymoe.models.server.serial._ROWS", 2)
+    prompts = ["w1 w2 w3 w4", "w9"]
+    as_ids = [[WORDS.index(word) for word in prompt.split()] for prompt in prompts]
+    reply = client.completions.create(model=folder, prompt=as_ids, max_tokens=8, echo=True, logprobs=1)
+    for prompt, choice in zip(prompts, reply.choices, strict=True):
+        assert choice.text == f"{prompt} {expected(prompt)}"
+        logprobs, ids = own_logprobs(model, choice.text.split())
+        first, *scores = choice.logprobs.token_logprobs
+        assert (first, scores) == (None, pytest.approx(logprobs.gather(1, ids[:, None])[:, 0].tolist(), abs=0.02))
+        best = [max(row.values()) for row in choice.logprobs.top_logprobs[1:]]
+        assert best == pytest.approx(logprobs.amax(1).tolist(), abs=0.02)
+        assert [choice.text[at:].split()[0] for at in choice.logprobs.text_offset] == choice.text.split()
+    [alone] = client.completions.create(model=folder, prompt=prompts[0], max_tokens=0, echo=True, logprobs=0).choices
+    assert alone.text == prompts[0]
+    assert alone.logprobs.token_logprobs == reply.choices[0].logprobs.token_logprobs[:4]
+    stream = client.completions.create(model=folder, prompt="w9", max_tokens=8, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in stream) == " " + expected("w9")
+
+
+def test_what_clients_send_for_no_setting_is_accepted(client, expected):
+    call = {"id": None, "function": {"name": "w6", "arguments": ""}}
+    messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": [call], "name": None}]
+    body = dict.fromkeys(["n", "tools", "tool_choice", "logprobs", "stream", "seed", "functions", "response_format"])
+    body |= {"top_k": -1, "temperature": 0, "prompt_cache_key": "a", "safety_identifier": "b", "max_tokens": -1}
+    text = expected("user w1 assistant assistant")
+    stop = text[len(text) // 2 :]
+    _, reply = send(client, CHAT, body | {"messages": messages, "stop": ["", stop]})
+    assert json.loads(reply)["choices"][0]["message"]["content"] == text[: text.index(stop)]
+    assert send(client, CHAT, {"messages": HELLO, "stop": "", "max_tokens": 1})[0] == 200
 
 
 def test_serves_only_the_model_named(client, folder, ask, tmp_path):
     assert [model.id for model in client.models.list()] == [folder]
     with pytest.raises(openai.NotFoundError, match="has only"):
         ask(model=str(tmp_path))
-    for path in ("/load_model", "/reset", "/v1/completions", "/v1/responses", "/v1/audio/transcriptions"):
-        assert post(client, path, {"model": str(tmp_path)})[0] == 404
+    for path in ("/load_model", "/docs", "/v1/responses"):
+        assert send(client, path, {"model": str(tmp_path)})[0] == 404
 
 
 @pytest.mark.parametrize(
@@ -199,7 +222,7 @@ def test_serves_only_the_model_named(client, folder, ask, tmp_path):
         (b'{"messages": [', 400, "Invalid JSON"),
         (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "Invalid JSON"),
         (b"[]", 400, "the body"),
-        (b" " * (serving.MAX_BYTES + 1), 413, "8 MiB"),
+        (b" " * ((8 << 20) + 1), 413, "8 MiB"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user"}]}, 400, "content is missing"),
         ({"messages": [{"role": "king", "content": "w1"}]}, 400, "messages.0.role"),
@@ -209,11 +232,12 @@ def test_serves_only_the_model_named(client, folder, ask, tmp_path):
             400,
             "should be 'text'",
         ),
-        ({"messages": [{"role": "user", "content": "w1 " * CONTEXT}], "stream": True}, 400, "100002 tokens"),
-        ({"max_tokens": CONTEXT}, 400, "context of 100000"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"temperature": "hot"}, 400, "temperature"),
-        ({"n": 2}, 400, "n: "),
+        ({"n": 129}, 400, "n: "),
+        ({"tools": [{"type": "function", "function": {"name": "w6"}}]}, 400, "no known form of tool calls"),
+        ({"tool_choice": "required"}, 400, "no such function"),
+        ({"response_format": {"type": "json_object"}}, 400, "no end token"),
         ({"logit_bias": {"64": 1}}, 400, "token 64"),
         ({"generation_config": "{}"}, 400, "generation_config: not supported"),
         ({"chat_template_kwargs": {"chat_template": "w1"}}, 400, "holds chat_template"),
@@ -221,13 +245,87 @@ def test_serves_only_the_model_named(client, folder, ask, tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_request_is_told_why(client, body, status, cause):
-    got, text = post(client, "/v1/chat/completions", {"messages": HELLO} | body if isinstance(body, dict) else body)
+    got, text = send(client, CHAT, {"messages": HELLO} | body if isinstance(body, dict) else body)
     assert got == status
     assert cause in json.loads(text)["error"]["message"]
 
 
-def test_a_form_is_not_a_request(client):
-    assert post(client, "/v1/chat/completions", {"messages": HELLO}, "text/plain")[0] == 415
+def test_a_token_beyond_the_vocabulary_never_reaches_the_model(client, folder):
+    with pytest.raises(openai.BadRequestError, match="holds token 64"):
+        client.completions.create(model=folder, prompt=[1, 64])
+
+
+def test_a_large_bad_body_costs_a_small_multiple_of_its_size(client, ask):
+    body = b'{"messages": [' + b"1," * (1 << 20) + b"1]}"
+    tracemalloc.start()
+    try:
+        status, text = send(client, CHAT, body)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (status, "JSON values" in text, peak < 5 * len(body)) == (400, True, True)
+
+    with mock.patch.object(Encoder, "_encode", autospec=True, side_effect=Encoder._encode) as encode:
+        with pytest.raises(openai.BadRequestError, match="context of 100000"):
+            ask([{"role": "user", "content": "1, " * (2 << 20)}], stream=True)
+        assert 3 * CONTEXT < sum(len(call.args[1]) for call in encode.call_args_list) < 4 * CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:1", "Origin": "http://[::1]:2"}, 200),
+        ({"Host": "127.0.0.1.example"}, 403),
+        ({"Origin": "https://page.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+    ],
+)
+def test_a_web_page_is_not_served(client, headers, status):
+    assert send(client, CHAT, {"messages": HELLO, "max_tokens": 1}, **headers)[0] == status
+
+
+@pytest.fixture(scope="module")
+def keyed(tmp_path_factory):
+    """The command's own server, for a model that writes bytes and has an end token."""
+    save_model(folder := tmp_path_factory.mktemp("bytes"), 272)  # more than the tokenizer has
+    byte_tokenizer("{{ messages[0].content }}", ["<end>"]).save_pretrained(folder)
+    arguments = ["serve", str(folder), "--port", "0", "--served-model-name", "tiny", "--max-model-len", "64"]
+    with mock.patch("uvicorn.Server.run", autospec=True) as run:
+        assert CliRunner().invoke(app, arguments, env={"ANYMOE_API_KEY": "key"}).exit_code == 0
+    with running(run.call_args.args[0], "key") as client:
+        yield client
+
+
+def test_the_commands_key_name_and_length_hold(keyed):
+    assert [(model.id, model.max_model_len) for model in keyed.models.list()] == [("tiny", 64)]
+    with pytest.raises(openai.AuthenticationError):
+        keyed.with_options(api_key="kex").chat.completions.create(model="tiny", messages=HELLO)
+    assert [send(keyed, path)[0] for path in ("/v1/models", "/health")] == [401, 200]
+    assert send(keyed, "/v1/models", Host="proxy.example", Authorization="Bearer key")[0] == 200
+    for prompt, wanted in (("a" * 64, 1), ("a" * 60, 5)):
+        with pytest.raises(openai.BadRequestError, match="context of 64") as caught:
+            keyed.completions.create(model="tiny", prompt=prompt, max_tokens=wanted)
+        assert caught.value.code == "context_length_exceeded"
+
+
+def test_an_end_token_ends_the_answer_unless_it_is_ignored(keyed):
+    for ignore, end in ((False, ("stop", 1)), (True, ("length", 4))):
+        options = {"logit_bias": {"256": 100}, "extra_body": {"ignore_eos": ignore}}
+        reply = keyed.completions.create(model="tiny", prompt="a" * 60, max_tokens=-1, **options)
+        assert (reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("", *end)
+
+
+def test_a_random_model_follows_a_schema(keyed):
+    class Answer(pydantic.BaseModel):
+        a: Literal["é", "x"]
+        b: bool
+
+    reply = keyed.chat.completions.parse(model="tiny", messages=HELLO, response_format=Answer, temperature=2, seed=0)
+    assert isinstance(reply.choices[0].message.parsed, Answer)
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "colour"}}}
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        keyed.chat.completions.create(model="tiny", messages=HELLO, response_format=form)
 
 
 def test_a_client_that_hangs_up_does_not_hold_up_the_next(client, folder, ask, expected):
@@ -240,15 +338,27 @@ def test_a_client_that_hangs_up_does_not_hold_up_the_next(client, folder, ask, e
     assert ask(timeout=20)[0] == expected()
 
 
-@pytest.mark.skipif(serving.SPAWNS, reason="the model is in another process")
+def test_a_full_queue_answers_429(client, folder, ask, monkeypatch):
+    monkeypatch.setattr("anymoe.models.server.serial.QUEUE", 2)
+    with mock.patch.object(Decoder, "generate", side_effect=lambda *_, **__: release.wait(60)):
+        release = threading.Event()
+        with client.chat.completions.create(model=folder, messages=HELLO, stream=True, n=2) as stream:
+            with pytest.raises(openai.RateLimitError):
+                ask()
+            release.set()
+            list(stream)
+    assert ask(max_tokens=1)[1] == "length"
+
+
 @pytest.mark.parametrize(
     ("fault", "stream", "cause"),
     [
         (torch.OutOfMemoryError(), False, "too little memory"),
         (torch.OutOfMemoryError(), True, "too little memory"),
+        (KeyError("a fault"), False, "500.*a fault"),
         (RuntimeError('a "fault"\n\nof two lines'), True, 'a "fault"\n\nof two lines'),
     ],
-    ids=["memory", "memory, streamed", "other"],
+    ids=["memory", "memory, streamed", "other", "other, streamed"],
 )
 def test_a_failed_answer_names_its_cause_and_the_next_is_served(ask, expected, fault, stream, cause):
     with mock.patch.object(Decoder, "generate", side_effect=fault), pytest.raises(openai.APIError, match=cause):
@@ -257,6 +367,8 @@ def test_a_failed_answer_names_its_cause_and_the_next_is_served(ask, expected, f
 
 
 def test_the_command_fails_quickly_and_clearly(folder, tmp_path, monkeypatch):
+    monkeypatch.delenv("ANYMOE_API_KEY", raising=False)
+
     def error(*arguments):
         result = CliRunner().invoke(app, ["serve", *map(str, arguments)], catch_exceptions=False)
         assert result.exit_code == 1
@@ -265,6 +377,9 @@ def test_the_command_fails_quickly_and_clearly(folder, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert error(folder, "--port", port).startswith(f"error: cannot listen on 127.0.0.1 port {port}: Address")
+    with mock.patch("socket.create_server", side_effect=AssertionError("it listens")):
+        assert "needs --api-key" in error(folder, "--host", "0.0.0.0")
+    assert "at most the model's context" in error(folder, "--port", 0, "--max-model-len", CONTEXT + 1)
     assert "no config.json" in error(tmp_path, "--port", 0)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert error(folder, "--port", 0) == "error: serve needs uvicorn: in anymoe's clone, pip install '.[serve]'"

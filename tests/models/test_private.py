@@ -1,9 +1,7 @@
 """A release of transformers or accelerate that lacks one of the private names that we use."""
 
 import pkgutil
-import re
 import runpy
-import sys
 
 import accelerate.hooks
 import pytest
@@ -44,14 +42,3 @@ def test_an_attribute_that_accelerate_no_longer_sets(monkeypatch, name):
     monkeypatch.setattr(accelerate.hooks, "add_hook_to_module", add_hook)
     with pytest.raises(ImportError, match=LACKS.format("accelerate", name)):
         runpy.run_path(anymoe.private.accelerate.__file__)
-
-
-def test_the_servers_names_are_looked_up_only_by_the_server(monkeypatch):
-    pytest.importorskip("fastapi")
-    monkeypatch.delattr(private.serving().Loader.__base__, "_load_model")
-    names = look_up()
-    with pytest.raises(ImportError, match=LACKS.format("transformers", "_load_model")):
-        names["serving"].__wrapped__()
-    for module in [module for module in sys.modules if re.match(r"transformers\.cli\b", module)]:
-        monkeypatch.setitem(sys.modules, module, None)
-    assert look_up()["GATE"] == "_apply_gate"

@@ -1,5 +1,6 @@
 """`anymoe serve`."""
 
+import re
 import socket
 from importlib.util import find_spec
 from typing import Annotated
@@ -11,19 +12,36 @@ from anymoe.cli.options import Adapters, CudaGraphs, DeviceMap, Model, Quantize,
 
 def serve(
     model: Model,
-    host: Annotated[str, typer.Option(help="The address to listen on. There is no authentication.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Beyond loopback it needs --api-key.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="ANYMOE_API_KEY", help="The key that every client must send.")
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model's name in the API. By default MODEL.")
+    ] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(min=2, help="The most tokens in a prompt and its answer. By default the model's.")
+    ] = None,
     quantize: Quantize = None,
     adapters: Adapters = None,
     device_map: DeviceMap = None,
     trust_remote_code: TrustRemoteCode = False,
     cuda_graphs: CudaGraphs = True,
 ) -> None:
-    """Serve one MoE model through OpenAI's chat completions API."""
+    """Serve one MoE model through OpenAI's API for chat and completions."""
     if not host.strip():  # an unset variable, which would mean every address
         raise typer.BadParameter("it is empty, but must be an address", param_hint="--host")
+    if api_key is not None and not re.fullmatch("[!-~]+", api_key):
+        raise typer.BadParameter("it must be printable ASCII with no spaces, and not empty", param_hint="--api-key")
     with one_line_errors():
-        if missing := [name for name in ("fastapi", "uvicorn", "openai", "pydantic") if not find_spec(name)]:
+        from anymoe.models.server import is_loopback
+
+        if api_key is None and not is_loopback(host):
+            raise ValueError(f"--host is {host}, which others can reach, so it needs --api-key or ANYMOE_API_KEY")
+        if missing := [name for name in ("fastapi", "uvicorn", "pydantic", "llguidance") if not find_spec(name)]:
             raise ImportError(f"serve needs {', '.join(missing)}: in anymoe's clone, pip install '.[serve]'")
         try:  # before the model loads, which can take minutes
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -35,6 +53,7 @@ def serve(
             from anymoe.models.server.app import build
 
             source = Source(model, quantize, adapters, device_map, trust_remote_code, cuda_graphs)
-            server, shown = build(source), f"[{host}]" if ":" in host else host
+            server = build(source, name=served_model_name, key=api_key, context=max_model_len)
+            shown = f"[{host}]" if ":" in host else host
             typer.echo(f"Serving {model} at http://{shown}:{listener.getsockname()[1]}/v1", err=True)
             server.run(sockets=[listener])

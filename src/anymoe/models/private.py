@@ -1,9 +1,8 @@
-"""The names that transformers does not promise to keep. The server's are looked up when it is used."""
+"""The names that transformers does not promise to keep."""
 
 import functools
 import inspect
 import operator
-from types import SimpleNamespace
 from typing import Any
 
 from transformers.quantizers import HfQuantizer
@@ -78,34 +77,3 @@ class InformedQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
         self.loading = model, context["checkpoint_files"], context["device_map"]
-
-
-@functools.cache
-def serving() -> SimpleNamespace:
-    """The parts of transformers' server. A subclass of `Loader` defines `open_model` and `load_processor`."""
-    manager = "transformers.cli.serving.model_manager"
-    spawns = hasattr(require(manager), "ModelLoader")  # 5.17 has a thread, and its manager does the loading
-    loader = f"{manager}:{'ModelLoader' if spawns else 'ModelManager'}"
-    hooks = ("load_processor", "load_config") if spawns else ("_load_processor", "process_model_name", "get_gen_models")
-    for hook in ("_load_model", *hooks):
-        require(f"{loader}.{hook}")
-    base: Any = require(loader)
-
-    class Loader(base):
-        def _load_model(self, *_: Any, **__: Any) -> Any:
-            return self.open_model()
-
-        def _load_processor(self, *_: Any, **__: Any) -> Any:
-            return self.load_processor()
-
-    return SimpleNamespace(
-        spawns=spawns,
-        Loader=Loader,
-        ModelManager=require(f"{manager}:ModelManager"),
-        ChatCompletionHandler=require("transformers.cli.serving.chat_completion:ChatCompletionHandler"),
-        build_server=require("transformers.cli.serving.server:build_server"),
-        GenerationState=require("transformers.cli.serving.utils:GenerationState"),
-        Modality=require("transformers.cli.serving.utils:Modality"),
-        get_response_template=require("transformers.cli.serving.utils:get_response_template"),
-        load_response_template=require("transformers.utils.chat_parsing.response_templates:load_response_template"),
-    )

@@ -30,12 +30,16 @@ class Decoder:
         self._generate = model.generate
         self._steps: dict[int, tuple[DecodeStep, Callable[[], Tensor]]] = {}
 
-    def generate(self, input_ids: Tensor, *, streamer: Any = None, **options: Any) -> Tensor:
-        """The prompt [1,T] with its answer. The options are those of transformers' `generate`, beams aside."""
+    def generate(self, input_ids: Tensor, *, streamer: Any = None, watch: Any = None, **options: Any) -> Tensor:
+        """The prompt [1,T] with its answer. The options are those of transformers' `generate`, beams aside.
+
+        Args:
+            watch: a logits processor that runs before all others, and so sees the model's own logits.
+        """
         if input_ids.shape[0] != 1:
             raise ValueError(f"input_ids is {list(input_ids.shape)}, but must be one sequence")
         options |= {"attention_mask": torch.ones_like(input_ids), "num_beams": 1, "num_return_sequences": 1}
-        loop = functools.partial(self._loop, streamer=streamer)
+        loop = functools.partial(self._loop, streamer=streamer, watch=watch)
         return self._generate(input_ids, custom_generate=loop, streamer=streamer, use_cache=True, **options)
 
     def close(self) -> None:
@@ -52,8 +56,11 @@ class Decoder:
         stopping_criteria: Any,
         generation_config: Any,
         streamer: Any,
+        watch: Any,
         **arguments: Any,
     ) -> Tensor:
+        if watch is not None:
+            logits_processor.insert(0, watch)
         ids, step, done = input_ids, None, False
         logits, arguments = self._forward(ids, arguments, first=True)
         if self.graphs and generation_config.max_length > ids.shape[1] + 1:

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from jinja2 import TemplateError
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import TextStreamer
 
+from anymoe.models.generate.encoder import Encoder
 from anymoe.models.generate.loop import Decoder
 from anymoe.models.generate.sampling import Sampling
 from anymoe.models.generate.source import Source, advice_on_memory, context_length, room_after
@@ -49,7 +49,7 @@ def answer(
         raise ValueError("--adapters is given, but sharded experts take none; try --device-map auto without torchrun")
     context = context_length(source.config())
     tokenizer = source.tokenizer()
-    ids = _tokenize(tokenizer, prompt, system)
+    ids = torch.tensor([_tokenize(tokenizer, prompt, system, context)])
     allowed = min(max_new_tokens, room_after(ids.shape[1], context) or max_new_tokens)
 
     mesh = _join_ranks() if dist.is_torchelastic_launched() else None
@@ -79,16 +79,14 @@ def answer(
     return Timing(ranks + device, 1 + len(rest), first - start, rate)
 
 
-def _tokenize(tokenizer: Any, prompt: str, system: str | None) -> Tensor:
+def _tokenize(tokenizer: Any, prompt: str, system: str | None, context: int | None) -> list[int]:
+    encoder = Encoder(tokenizer, context)
     if not tokenizer.chat_template:
         if system is not None:
             raise ValueError("--system is given, but the model has no chat template to put it in")
-        return tokenizer(prompt, return_tensors="pt", verbose=False)["input_ids"]
+        return encoder.text(prompt)
     chat = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
-    try:
-        return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-    except TemplateError as error:
-        raise ValueError(f"the model's chat template refuses this conversation: {error}") from error
+    return encoder.chat(chat)[0]
 
 
 def _join_ranks() -> DeviceMesh:

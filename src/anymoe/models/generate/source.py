@@ -104,10 +104,14 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return max(length, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length)))
 
 
+class TooLong(ValueError):
+    """More tokens than the context holds."""
+
+
 def room_after(prompt_tokens: int, context: int | None) -> int | None:
     """How many tokens an answer may have."""
     if context is not None and prompt_tokens >= context:
-        raise ValueError(f"the prompt has {prompt_tokens} tokens, but must be under the model's context of {context}")
+        raise TooLong(f"the prompt has {prompt_tokens} tokens, but must be under the model's context of {context}")
     if not prompt_tokens:
         raise ValueError("the prompt has no tokens, but must have some")
     return None if context is None else context - prompt_tokens

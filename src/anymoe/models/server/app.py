@@ -1,132 +1,94 @@
-"""transformers' server for one model, with every request checked before its handler sees it."""
+"""The routes."""
 
 import asyncio
-import inspect
 import json
-import uuid
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 import uvicorn
-from fastapi import Request
-from fastapi.responses import JSONResponse
-from jinja2 import TemplateError
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 
-from anymoe.models.generate.source import Source, context_length, room_after
-from anymoe.models.private import serving
-from anymoe.models.server.engine import CONNECTED, SETTINGS, SPAWNS, Loader
-from anymoe.models.server.replies import finish_reply, finish_stream
-from anymoe.models.server.requests import Chat, parse
-
-MAX_BYTES = 8 << 20
-_UNLIMITED = 4096  # an answer's tokens, when neither the request nor the model names a limit
-_PASSED = {"stop", "seed", "logit_bias", "temperature", "top_k", "top_p", "min_p"}
-_PASSED |= {"repetition_penalty", "frequency_penalty", "presence_penalty"}
+from anymoe.models.generate.source import Source, context_length
+from anymoe.models.server.choices import Choice
+from anymoe.models.server.engine import Busy, Engine, Stream
+from anymoe.models.server.guard import admit, read
+from anymoe.models.server.prepare import Order, Preparer
+from anymoe.models.server.replies import Reply, describe
+from anymoe.models.server.serial import SerialEngine
 
 
-def build(source: Source) -> uvicorn.Server:
-    """Load the model, and return a server that is yet to run."""
-    checker, state = _Checker(source), serving().GenerationState()
-    manager = _start(source, state)
-    handler, build_server = serving().ChatCompletionHandler(manager, state), serving().build_server
-    parts = {"model_manager": manager, "chat_handler": handler, "generation_state": state}
-    app = build_server(**{name: parts.get(name) for name in inspect.signature(build_server).parameters})
-    # Its other routes load and unload models, or take input that we have not checked.
-    app.router.routes[:] = [route for route in app.routes if getattr(route, "path", "") in ("/v1/models", "/health")]
-    app.add_exception_handler(HTTPException, _refuse)
-    app.add_exception_handler(ValueError, _refuse)
+def build(
+    source: Source, *, name: str | None = None, key: str | None = None, context: int | None = None
+) -> uvicorn.Server:
+    """Load the model, and return a server that is yet to run. With no key, give it a socket on loopback only."""
+    config = source.config()
+    if (most := context_length(config)) and context and context > most:
+        raise ValueError(f"--max-model-len is {context}, but must be at most the model's context of {most}")
+    tokenizer, size = source.tokenizer(), config.get_text_config(decoder=True).vocab_size
+    engine = SerialEngine(source.model(tokenizer), graphs=source.graphs)
+    return serve(engine, Preparer(name or source.name, tokenizer, context or most, size, engine.ends), key)
+
+
+def serve(engine: Engine, preparer: Preparer, key: str | None) -> uvicorn.Server:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            engine.close()
+
+    async def guard(request: Request) -> None:
+        admit(request, key)
+
+    app = FastAPI(openapi_url=None, redirect_slashes=False, lifespan=lifespan, dependencies=[Depends(guard)])
+    for kind in (HTTPException, ValueError, MemoryError, RuntimeError, Busy):
+        app.add_exception_handler(kind, _refuse)
+    model = {"id": preparer.name, "object": "model", "created": int(time.time()), "owned_by": ""}
+    watchers: set[asyncio.Task[None]] = set()  # the event loop keeps no task alive
+
+    async def answer(request: Request, prepare: Callable[[bytes], Order]) -> Response:
+        order = await asyncio.to_thread(prepare, await read(request))
+        streams = engine.submit(order.jobs)
+        watchers.add(watcher := asyncio.create_task(_cancel_at_hang_up(request, streams)))
+        watcher.add_done_callback(watchers.discard)
+        choices = [Choice(order, *numbered, preparer.vocabulary, engine.ends) for numbered in enumerate(streams)]
+        reply = Reply(order.request, choices, preparer.name, preparer.vocabulary)
+        if order.request.stream:
+            return StreamingResponse(reply.events(), media_type="text/event-stream")
+        return Response(await reply.whole(), media_type="application/json")
 
     @app.post("/v1/chat/completions")
-    async def complete(request: Request) -> Any:
-        chat, key = parse(await _read(request)), request.scope[SETTINGS]
-        body = await asyncio.to_thread(checker.body, chat, key)
-        hang_up = asyncio.ensure_future(request.receive())
-        hang_up.add_done_callback(lambda task: None if task.cancelled() else CONNECTED.discard(key))
-        try:
-            response: Any = await handler.handle_request(body, f"chatcmpl-{key}")
-        finally:
-            hang_up.cancel()
-        if not chat.stream:
-            return JSONResponse(finish_reply(response.body, chat.stop or []))
-        response.body_iterator = finish_stream(response.body_iterator, chat.stop or [])
-        return response
+    async def chat(request: Request) -> Response:
+        return await answer(request, preparer.chat)
 
-    async def tracked(scope: Any, receive: Any, send: Any) -> None:
-        CONNECTED.add(key := uuid.uuid4().hex)
-        try:
-            await app(scope | {SETTINGS: key}, receive, send)
-        finally:
-            CONNECTED.discard(key)
+    @app.post("/v1/completions")
+    async def completion(request: Request) -> Response:
+        return await answer(request, preparer.completion)
 
-    return uvicorn.Server(uvicorn.Config(tracked, ws="none", log_level="warning", timeout_graceful_shutdown=5))
+    @app.get("/v1/models")
+    async def models() -> Any:
+        return {"object": "list", "data": [model | {"max_model_len": preparer.context}]}
+
+    @app.get("/health")
+    async def health() -> Any:
+        return {"status": "ok"}
+
+    return uvicorn.Server(uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=5))
 
 
-def _start(source: Source, state: Any) -> Any:
-    if not SPAWNS:
-        return Loader(source, force_model=source.name)
+async def _cancel_at_hang_up(request: Request, streams: list[Stream]) -> None:
+    """Once the body is read, the next message tells that the client has left or that the reply is complete."""
     try:
-        manager = serving().ModelManager(Loader(source), state, force_model=source.name)
-    except RuntimeError as error:  # what the model's process makes of any error
-        raise OSError(error) from error
-    manager.get_engine(source.name).model_id = source.name  # replies would add a revision to it
-    return manager
+        await request.receive()
+    finally:
+        for stream in streams:
+            stream.cancel()
 
 
-class _Checker:
-    def __init__(self, source: Source) -> None:
-        config = source.config()
-        self.name, self.tokenizer = source.name, source.tokenizer()
-        self.context, self.vocabulary = context_length(config), config.get_text_config(decoder=True).vocab_size
-        if not self.tokenizer.chat_template:
-            raise ValueError(f"{source.name} has no chat template, but needs one to be served; try anymoe generate")
-        self.tokenizer("")  # a first call changes its settings, which threads must not do at once
-
-    def body(self, chat: Chat, key: str) -> dict[str, Any]:
-        """What transformers' handler gets."""
-        if chat.model not in (None, self.name):
-            raise HTTPException(404, f"model is {chat.model!r}, but this server has only {self.name!r}")
-        if (token := max(chat.logit_bias or [0])) >= self.vocabulary:
-            raise ValueError(f"logit_bias names token {token}, but the model has {self.vocabulary}")
-        prompt = chat.prompt()
-        length = self._count(**prompt)
-        room = room_after(length, self.context)
-        wanted = chat.max_completion_tokens or chat.max_tokens or room or _UNLIMITED
-        if room is not None and wanted > room:
-            raise ValueError(
-                f"the prompt has {length} tokens and max_tokens is {wanted}, "
-                f"but together they must fit the model's context of {self.context}"
-            )
-        settings = chat.model_dump(include=_PASSED, exclude_none=True) | {"max_new_tokens": wanted, "request": key}
-        stream = chat.model_dump(include={"stream", "stream_options"}, exclude_none=True)
-        return prompt | stream | {"max_tokens": wanted, "generation_config": json.dumps({SETTINGS: settings})}
-
-    def _count(self, messages: list[Any], tools: Any, chat_template_kwargs: dict[str, Any]) -> int:
-        turns = serving().ChatCompletionHandler.get_processor_inputs_from_messages(messages, serving().Modality.LLM)
-        try:
-            rendered = self.tokenizer.apply_chat_template(
-                turns, tools=tools, add_generation_prompt=True, **chat_template_kwargs
-            )
-        except (TemplateError, TypeError, LookupError) as error:
-            raise ValueError(f"the model's chat template refuses these messages: {error}") from error
-        return len(rendered["input_ids"])
-
-
-async def _read(request: Request) -> bytes:
-    # A web page can post any other type to this machine without its browser asking first.
-    if (kind := request.headers.get("content-type", "").partition(";")[0].strip().lower()) != "application/json":
-        raise HTTPException(415, f"Content-Type is {kind!r}, but must be application/json")
-    body = bytearray()
-    try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BYTES:
-                raise HTTPException(413, f"the request is over {MAX_BYTES >> 20} MiB, but must be no larger")
-    except ClientDisconnect as error:
-        raise ValueError("the request is cut short") from error
-    return bytes(body)
-
-
-def _refuse(_: Request, error: Exception) -> JSONResponse:
-    status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else (400, str(error))
-    return JSONResponse({"error": {"message": message[:1000], "type": "invalid_request_error"}}, status)
+async def _refuse(_: Request, error: Exception) -> Response:
+    status, body = describe(error)
+    return Response(json.dumps(body), status, media_type="application/json")
