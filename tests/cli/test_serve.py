@@ -224,6 +224,7 @@ def test_serves_only_the_model_named(client, folder, ask, tmp_path):
         (b"[]", 400, "the body"),
         (b" " * ((8 << 20) + 1), 413, "8 MiB"),
         ({"messages": []}, 400, "messages"),
+        ({"messages": HELLO * 20_001}, 400, "at most 20000"),
         ({"messages": [{"role": "user"}]}, 400, "content is missing"),
         ({"messages": [{"role": "king", "content": "w1"}]}, 400, "messages.0.role"),
         ({"messages": [{"role": "user", "content": "w58"}]}, 400, "no w58, please"),

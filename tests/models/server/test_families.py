@@ -47,7 +47,7 @@ GLM_5_CALL = "<tool_call>f" + each("<arg_key>{}</arg_key><arg_value>{}</arg_valu
 DEEP_CALL = wide("<|tool_calls_begin|><|tool_call_begin|>{}<|tool_call_end|><|tool_calls_end|>")
 DSML_CALL = each('<|DSML| parameter name="{0}" string="{2}">{1}</|DSML| parameter>\n')
 DSML_CALL = wide(f'<|DSML| calls>\n<|DSML| invoke name="f">\n{DSML_CALL}</|DSML| invoke>\n</|DSML| calls>')
-GRANITE = "{{ 'Respond with <|tool_call|>' ~ tools | tojson if tools }}{{ messages[0].content }}"
+GRANITE = "{{ 'Respond with <|tool_call|>' ~ tools | tojson if tools }}{{ messages | join(attribute='content') }}"
 FAMILIES = {  # special tokens, other added tokens, reasoning, what opens an answer, and a call
     "qwen3": (*CHATML, "<think>\nHm.\n</think>\n\n", "", QWEN_CALL),
     "qwen3_coder": (*CHATML, "", "", CODER_CALL),
@@ -183,14 +183,16 @@ def test_a_grammar_takes_the_familys_own_call_or_json_and_nothing_else(hear, fam
             hear(family, thought + answer, **options)
 
 
-@pytest.mark.parametrize("family", [family for family in ALL if family.values != ("granite",)])
+@pytest.mark.parametrize("family", ALL)
 def test_a_reply_sent_back_reaches_the_prompt(hear, server, family):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": JSON}}
     turn = {"role": "assistant", "content": None, "reasoning_content": "Pondered", "tool_calls": [call]}
     hear(family, "", [*HELLO, turn, {"role": "tool", "content": "Result", "tool_call_id": "1"}], tools=TOOLS)
     prompt = tokenizer_of(family).decode(server.engine.job.prompt)
     assert [word for word in ("Runs", "return 'é' < 1", "Result") if word not in prompt] == []
-    assert ("Pondered" in prompt) == (not family.startswith(("qwen3_coder", "deepseekv3")))  # as each template has it
+    assert ("Pondered" in prompt) == (
+        not family.startswith(("qwen3_coder", "deepseekv3", "granite"))
+    )  # as each template has it
 
 
 def test_past_turns_give_the_templates_own_prompt_and_a_user_cannot_forge_one(hear, server):

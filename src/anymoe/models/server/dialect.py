@@ -6,11 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from anymoe.models.generate.encoder import Encoder
-from anymoe.models.server.formats import FORMATS, GRANITE_3, HARMONY, CallFormat
+from anymoe.models.server.formats import DEEPSEEK_3, FORMATS, GRANITE_3, HARMONY, Call, CallFormat, read_call
 from anymoe.models.server.parsers import Declared, Harmony, Parser, Tagged
 
 _THOUGHTS = [("<think>", "</think>"), ("<|channel>thought", "<channel|>")]
-_NAME, _NOTE = "sample_function", "A sample's description"
+_NAME, _NOTE, _VALUE = "sample_function", "sample_description", "sample_value"
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Text"}}, "required": ["key"]}
 
 
@@ -21,12 +21,9 @@ class Dialect:
         self._tokenizer = encoder.tokenizer
         template, added = str(encoder.tokenizer.chat_template), encoder.tokenizer.get_added_vocab()
         self.thought = next((marks for marks in _THOUGHTS if marks[1] in template or marks[1] in added), None)
-        sample = _sample(encoder, "")
-        # Most templates fail on a null content, or print it. DeepSeek's first ones show calls only with one.
-        self._null_content = _NAME not in sample and _NAME in (other := _sample(encoder, None))
-        sample = other if self._null_content else sample
-        self._shows_tools = _NOTE in sample
-        self.calls = _find_format(sample)
+        sample = _sample(encoder)
+        self._shows_tools, self._shows_calls = _NOTE in sample, _VALUE in sample
+        self.calls = _find_format(sample, template)
         self._declared = self.calls is None and getattr(encoder.tokenizer, "response_template", None) is not None
         self.reads_calls = self.calls is not None or self._declared
         if self.calls is HARMONY:
@@ -39,11 +36,11 @@ class Dialect:
                 turn["thinking"] = thought
                 if "tool_calls" in turn and turn["content"]:  # it has one place for the two
                     turn |= {"thinking": f"{thought}\n{turn['content']}", "content": ""}
-            if self._null_content and "tool_calls" in turn and not turn["content"]:
-                turn["content"] = None
+            if self.calls and not self._shows_calls and "tool_calls" in turn:  # or a result would answer nothing
+                turn["content"] += self.calls.write([read_call(**call["function"]) for call in turn.pop("tool_calls")])
         if tools and self.calls and not self._shows_tools:  # DeepSeek's leave that to the system's turn
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            call = self.calls.write("NAME", "ARGUMENTS_AS_JSON")
+            call = self.calls.write([Call("NAME", "ARGUMENTS_AS_JSON")])
             note = f"You can call these functions:\n{listed}\n\nTo call one, write exactly:\n{call}"
             if turns[0]["role"] == "system":
                 return [turns[0] | {"content": f"{turns[0]['content']}\n\n{note}"}, *turns[1:]]
@@ -60,10 +57,10 @@ class Dialect:
         return Tagged(prompt, self.thought, self.calls, read)
 
 
-def _sample(encoder: Encoder, content: str | None) -> str:
-    call = {"id": "123456789", "type": "function", "function": {"name": _NAME, "arguments": {"key": "value"}}}
+def _sample(encoder: Encoder) -> str:
+    call = {"id": "123456789", "type": "function", "function": {"name": _NAME, "arguments": {"key": _VALUE}}}
     turns: list[dict[str, Any]] = [{"role": "user", "content": "Hello"}]
-    turns += [{"role": "assistant", "content": content, "tool_calls": [call]}]
+    turns += [{"role": "assistant", "content": "", "tool_calls": [call]}]
     turns += [{"role": "tool", "content": "Done", "tool_call_id": call["id"], "name": _NAME}]
     tool = {"type": "function", "function": {"name": _NAME, "description": _NOTE, "parameters": _PARAMETERS}}
     with suppress(ValueError):
@@ -71,7 +68,7 @@ def _sample(encoder: Encoder, content: str | None) -> str:
     return ""
 
 
-def _find_format(sample: str) -> CallFormat | None:
+def _find_format(sample: str, template: str) -> CallFormat | None:
     if "<|start|>assistant" in sample and "<|channel|>" in sample:
         return HARMONY
     for squeeze in (str, lambda text: "".join(text.split())):
@@ -79,4 +76,6 @@ def _find_format(sample: str) -> CallFormat | None:
             start = form.open + form.head + _NAME + form.middle + (form.parameter or "{")[0]
             if squeeze(start) in squeeze(sample):
                 return form
-    return GRANITE_3 if GRANITE_3.open in sample else None  # which tells of its calls, but shows none
+    # These two have templates that know of calls, but show none.
+    unshown = [form for form in (GRANITE_3, DEEPSEEK_3) if form.open in template and _VALUE not in sample]
+    return unshown[0] if unshown else None

@@ -21,12 +21,19 @@ class CallFormat:
     tail: str
     close: str  # if empty, the block runs to the end of the answer
     kind: Literal["json", "named", "gemma"] = "named"  # "json": the block is one JSON value, with its keys in any order
-    joint: str | None = None  # from one call's arguments to the next one's name, if they share a block
+    joint: str | None = None  # what is `between` calls that share a block
     parameter: tuple[str, str, str] | None = None  # around each KEY and VALUE, where the arguments are not JSON
-    other_opens: tuple[str, ...] = ()
+    other_opens: tuple[str, ...] = ()  # plain text, which a message can hold where `open` is a special token
 
-    def write(self, name: str, arguments: str) -> str:
-        return self.open + self.head + name + self.middle + arguments + self.tail + self.close
+    @property
+    def between(self) -> str:
+        """From one call's arguments to the next one's name."""
+        return self.joint or self.tail + self.close + "\n" + self.open + self.head
+
+    def write(self, calls: list[Call]) -> str:
+        """For a format whose arguments are JSON."""
+        written = self.between.join(call.name + self.middle + call.arguments for call in calls)
+        return (*self.other_opens, self.open)[0] + self.head + written + self.tail + self.close
 
     def read(self, block: str, functions: dict[str, Any], forced: bool) -> list[Call] | None:
         """The calls between open and close, or None if that is anything but well-formed calls."""
@@ -108,8 +115,8 @@ def _dsml(block: str, gap: str) -> CallFormat:
     return CallFormat(f"<{tag}{block}>", "\n" + head, '">\n', tail, f"</{tag}{block}>", "named", tail + head, parameter)
 
 
-FORMATS = [_QWEN, _QWEN_CODER, *_GLM, _GEMMA_4]
-FORMATS += [_deepseek("function{}", "\n```json\n", "\n```", "\n"), _deepseek("", "{}", "", "")]
+DEEPSEEK_3 = _deepseek("function{}", "\n```json\n", "\n```", "\n")
+FORMATS = [_QWEN, _QWEN_CODER, *_GLM, _GEMMA_4, DEEPSEEK_3, _deepseek("", "{}", "", "")]
 FORMATS += [_dsml("function_calls", ""), _dsml("tool_calls", ""), _dsml("calls", " ")]
 
 _DECODER = json.JSONDecoder(strict=False)  # which takes a line break in a string

@@ -121,8 +121,7 @@ class _Rules:
             arguments = self._parameters(form.parameter, schema) if form.parameter else self.json(schema)
             choices.append(self.text(name + form.middle) + arguments)
         call = self._rule(" | ".join(choices))
-        joint = form.joint or form.tail + form.close + "\n" + form.open + form.head
-        more = f"({self.text(joint)}{call})*" if parallel else ""
+        more = f"({self.text(form.between)}{call})*" if parallel else ""
         return self.text(form.open + form.head) + call + more + self.text(form.tail + form.close)
 
     def _parameters(self, marks: tuple[str, str, str], schema: dict[str, Any]) -> str:

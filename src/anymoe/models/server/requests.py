@@ -153,7 +153,7 @@ class Common(_Strict):
 
 
 class Chat(Common):
-    messages: _List[_Message] = Field(min_length=1)
+    messages: _List[_Message] = Field(min_length=1, max_length=20_000)
     max_tokens: int | None = Field(None, ge=-1)
     max_completion_tokens: int | None = Field(None, ge=-1)
     tools: _List[_Tool] = []
