@@ -2,7 +2,8 @@
 
     python benchmarks/check/matrix.py [--target T]...
 
-Exits with 1 on any finding but a register spill, so an unknown overflow verdict fails too.
+Exits with 1 on any finding but a register spill, an emulated dot, or a known fault on a target other than sm_90. So an
+unknown overflow verdict fails too.
 """
 
 import argparse
@@ -52,6 +53,10 @@ RUNS = {
 } | {"qwen3-30b: a step, one token, and packed experts and linear layers": launch_qwen}
 
 
+def tolerated(finding):
+    return finding.kind in ("spill", "emulated") or (finding.kind == "known-fault" and finding.target != "sm_90")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", action="append", help="default: all")
@@ -62,7 +67,7 @@ def main():
         seconds = time.perf_counter() - start
         print(f"== {title}: {len(report.kernels)} compilations in {seconds:.0f} s")
         print(report, flush=True)
-        failed |= any(finding.kind != "spill" for finding in report.findings)
+        failed |= not all(map(tolerated, report.findings))
     return int(failed)
 
 

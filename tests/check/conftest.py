@@ -7,19 +7,13 @@ triton = pytest.importorskip("triton")
 def problems():
     """The overflow analysis of one launch, from Triton's front end alone, which takes milliseconds."""
     import torch
-    from triton._C.libtriton import ir
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource, make_backend
+    from triton.compiler import ASTSource
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.runtime.jit import mangle_type
 
     from anymoe.check.overflow import analyse
-    from anymoe.check.triton_internals import bind, make_variant
+    from anymoe.check.triton_internals import bind, make_variant, translate_variant
     from anymoe.targets import TARGETS
-
-    target = GPUTarget("cuda", 90, 32)
-    backend = make_backend(target)
-    options = backend.parse_options({"enable_fp_fusion": True})
 
     def find(kernel, grid, *args, **constants):
         named = dict(zip(kernel.arg_names, args, strict=False))
@@ -29,12 +23,8 @@ def problems():
         source = (GluonASTSource if kernel.is_gluon() else ASTSource)(
             kernel, types | dict.fromkeys(constants, "constexpr"), constants
         )
-        context = ir.context()
-        ir.load_dialects(context)
-        backend.load_dialects(context)
-        functions = backend.get_codegen_implementation(options)
-        text = str(source.make_ir(target, options, functions, backend.get_module_map(), context))
-        parameters = bind(make_variant(source, {"enable_fp_fusion": True}, TARGETS["sm_90"]), named)
-        return analyse(text, [parameter.value for parameter in parameters], (*grid, 1, 1)[:3])
+        variant = make_variant(source, {"enable_fp_fusion": True}, TARGETS["sm_90"])
+        values = [parameter.value for parameter in bind(variant, named)]
+        return analyse(translate_variant(variant, TARGETS["sm_90"]).ir, values, (*grid, 1, 1)[:3])
 
     return find

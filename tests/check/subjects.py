@@ -131,6 +131,19 @@ in_triton_op = named("in_triton_op")
 library = torch.library.Library("subjects", "FRAGMENT")
 library.define("registered(Tensor x) -> ()")
 library.impl("registered", lambda x: named("in_registered_op")[(1,)](x, 1) and None, "CUDA")
+library.define("in_cpp(Tensor x) -> Tensor")
+torch.library.register_fake("subjects::in_cpp", lambda x: torch.empty(3, device=x.device), lib=library)
+
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=inner.device)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        return cls(torch.empty(args[0].shape, device=args[0].device))
 
 
 @triton.jit
@@ -183,6 +196,35 @@ def assorted(device):
     count = torch.zeros(1, dtype=torch.int32, device=device)
     named("sized_by_data")[(count.item() + count.tolist()[0],)](x, 1)
     named("after_a_read")[(1,)](x, 1)
+    rows = count.sum().item()  # given: 2**19 + 1
+    named("sized_by_a_given_value")[(rows,)](torch.empty(rows, 4096, device=device), 4096)
+    sizes = torch.empty(2, dtype=torch.int64, device=device).tolist()  # given: [3, 2**19]
+    named("sized_by_given_values")[(sizes[1],)](torch.empty(sizes[1], 4096, device=device), 4096)
+    said = x.device.type, str(x.device), x.is_meta, x.get_device(), x.device == device
+    made = torch.tensor([1], device=x.device), x.new_tensor([1], device=device), torch.ones_like(x, device=x.device)
+    made += torch.arange(3, device=device), torch.as_tensor([1], device=device), x.new_zeros(3, device=x.device)
+    made += torch.randn(3, device=device), torch.full((3,), 1, device=device), torch.ones(3).to(x.device)
+    with torch.device(device):
+        made += torch.tensor([1]), torch.nn.Linear(2, 2).weight, torch.nn.Linear(2, 2, device="cpu").to(device).weight
+    made += torch.ops.subjects.in_cpp(x), (Wrapper(x) + 1).inner
+    on_gpu = said == ("cuda", "cuda:0", False, 0, True) and all(tensor.is_cuda for tensor in made)
+    named("by_device")[(2**20 if on_gpu else 1,)](torch.empty(2**20, 4096, device=device), 4096)
+
+
+def overflowing_configs(device):
+    configs = [triton.Config({}, num_warps=warps) for warps in (1, 2, 64)]
+    triton.autotune(configs, [])(fill)[(torch.ones(1, device=device).int().item(),)](
+        torch.empty(2**20, 4096, device=device), 4096
+    )
+    bad_assembly[(1,)](torch.empty(1, device=device))  # which only the compiler's last step refuses
+
+
+def analysis_goes_wrong(device):
+    from anymoe.check import judge
+
+    hopper = torch.cuda.get_device_capability() == (9, 0)
+    judge.analyse = lambda *_: time.sleep(600) if hopper else 1 / 0
+    small(device)
 
 
 @triton.constexpr_function

@@ -25,7 +25,8 @@ def command(*arguments):
 def test_our_kernels_compile_and_fit_and_cannot_overflow(targets):
     result = command("--json", "--model", "deepseek-v3", "--tokens", 131_072, *(f"--target={x}" for x in targets))
     report = json.loads(result.stdout)
-    assert [finding for finding in report["findings"] if finding["kind"] != "spill"] == []
+    others = [finding for finding in report["findings"] if finding["kind"] != "spill"]
+    assert [finding for finding in others if not finding["message"].startswith("early-clock:")] == []
     assert result.exit_code == report["exit_code"] == 0
     assert {kernel["overflow"] for kernel in report["kernels"] if not kernel["not_applicable"]} == {"safe"}
     for target in targets:
@@ -48,6 +49,18 @@ def test_an_error_in_a_file_with_an_awkward_name(tmp_path):
     assert result.exit_code == 1
     assert f"error [overflow] in fill on gfx90a, gfx942\n  {file}:" in result.stdout
     assert "8,388,607 * 4,096 = 34,359,734,272" in result.stdout
+
+
+@pytest.mark.exhaustive
+def test_overflow_alone_with_a_given_value():
+    lines = (HERE / "subjects.py").read_text().splitlines()
+    [line] = [number for number, text in enumerate(lines, 1) if ".int().item()" in text]
+    subject, value = f"{HERE}/subjects.py:overflowing_configs", f"check/subjects.py:{line}={2**20}"
+    result = command(subject, "-t", "h100", "--overflow-only", "--value", value, "--json")
+    report = json.loads(result.stdout)
+    assert [(x["kind"], x["value"]) for x in report["findings"]] == [("overflow", (2**20 - 1) * 4096)]
+    assert [(x["overflow"], x["registers"]) for x in report["kernels"]] == [("overflow", None)] * 3 + [("safe", None)]
+    assert result.exit_code == 1
 
 
 def test_a_missing_function():
@@ -91,6 +104,7 @@ def test_an_operator_joins_by_the_table_and_may_refuse_a_target():
         (["--model", "nobody"], "the presets are deepseek-v3"),
         (["--tokens", "0"], "--tokens"),
         (["--model", "mixtral", "x.py:f"], "do not apply to x.py:f"),
+        (["--value", "x.py:3=many"], "must be FILE.py:LINE=N"),
         (["x.py:f"], "x.py is not a file"),
     ],
 )

@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from anymoe.check.overflow import verdict
+
 
 def empty(*size, dtype=torch.int8):
     return torch.empty(size, dtype=dtype, device="meta")
@@ -298,6 +300,35 @@ def from_assembly(x, stride):
 def test_what_is_not_modelled_is_unknown(problems):
     assert unknown(problems(doubles, (1,), empty(2**41), 40))
     assert unknown(problems(from_assembly, (1,), empty(2**41), 2**30))
+
+
+@triton.jit
+def hashes(x, ROUNDS: tl.constexpr, TYPE: tl.constexpr):
+    state = tl.program_id(0).to(TYPE)
+    for _ in tl.static_range(ROUNDS):
+        state = state * 1103515245 + 12345
+    tl.store(x + state % 1000, 0)
+
+
+@pytest.mark.parametrize(("rounds", "kind"), [(2, tl.int32), (5, tl.int32), (6, tl.int32), (6, tl.int64)], ids=str)
+def test_a_remainder_of_a_value_that_has_wrapped_many_times(problems, rounds, kind):
+    overflow(problems(hashes, (64,), empty(1000), ROUNDS=rounds, TYPE=kind), "state * 1103515245")
+
+
+@triton.jit
+def chooses(x, ROUNDS: tl.constexpr):
+    index = tl.program_id(0) * 64 + tl.arange(0, 64)
+    for _ in tl.static_range(ROUNDS):
+        index = tl.where(index % 2 == 0, index // 2, index * 3 + 1)
+    tl.store(x + index, 0)
+
+
+@pytest.mark.exhaustive
+def test_a_long_chain_of_choices_takes_few_searches(problems, monkeypatch):
+    searches, search = [], verdict.search
+    monkeypatch.setattr(verdict, "search", lambda *args: searches.append(args) or search(*args))
+    assert problems(chooses, (1024,), empty(2**33), ROUNDS=40)
+    assert len(searches) < 10
 
 
 @triton.jit

@@ -14,15 +14,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from anymoe.kernels.gemm.hopper.loading import _WIDE, _copy
+from anymoe.kernels.gemm.hopper.loading import WIDE, copy_async
 from anymoe.kernels.gemm.hopper.storing import _store
 
 
 @gluon.jit
 def copies(x, block, count, stride):
-    row = gl.program_id(0) * 64 + gl.arange(0, 64, gl.SliceLayout(1, _WIDE))
+    row = gl.program_id(0) * 64 + gl.arange(0, 64, gl.SliceLayout(1, WIDE))
     start = row * stride
-    _copy(block, x + start[:, None] + gl.arange(0, 64, gl.SliceLayout(0, _WIDE))[None, :], (row < count)[:, None])
+    copy_async(block, x + start[:, None] + gl.arange(0, 64, gl.SliceLayout(0, WIDE))[None, :], (row < count)[:, None])
 
 
 @gluon.jit

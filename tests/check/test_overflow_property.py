@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 import random
 import runpy
 from collections import Counter
@@ -10,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-PROGRAMS, LANES, KERNELS = 5, 4, 100
+PROGRAMS, LANES = 5, 4
+BATCHES = int(os.environ.get("ANYMOE_TEST_BATCHES", "3"))
 
 
 class Diverged(Exception):
@@ -153,11 +155,46 @@ class Generator:
         )
 
 
-@pytest.mark.parametrize("batch", [0, *(pytest.param(batch, marks=pytest.mark.exhaustive) for batch in (1, 2))])
-def test_verdicts_agree_with_brute_force(batch, problems, tmp_path):
+class Churner(Generator):
+    """Hashes: rounds of products that take a value far past 2^128, and then something that makes it small again."""
+
+    def round(self, depth):
+        large, small = self.pick([1103515245, 2**31 - 1, 2**30, -1640531535, self.size()]), self.random.randint(2, 9)
+        product = self.pick([f"x * {large} + {self.size()}", f"x * {large} - lane", f"(x + pid) * {large}"])
+        forms = [[f"x = {product}"] * self.pick([1, 2, 5, 6, 20])] * 4
+        forms += [["x = x * x + 1"] * self.pick([1, 3])] * (depth > 0)
+        forms += [[f"x = {self.shrunk('x')}"], [f"x = {self.shrunk(f'({product})')}"], [f"x = x % {small} * {small}"]]
+        forms += [[f"x = tl.where({self.pick(['x', 'lane', self.shrunk('x')])} < {small}, {product}, x)"]]
+        if depth:
+            inner = [f"    {line}" for line in self.round(0)]
+            forms += [[f"for i in range(0, {self.pick([1, 5, 'pid'])}, 1):", *inner], [f"if pid < {small}:", *inner]]
+        return self.pick(forms)
+
+    def shrunk(self, x):
+        by = self.pick([1000, 1024, 7, self.size()])
+        forms = [f"{x} % {by}"] * 4 + [f"{x} & {by}", f"{x} // {by} % {by}", f"({x} >> 9) % {by}", f"({x} - x) % {by}"]
+        return f"({self.pick([*forms, f'tl.minimum({x}, {by})', f'tl.where({x} == {x} + 1, x * 0 + lane, pid)'])})"
+
+    def kernel(self):
+        start = self.pick(["pid + lane * 0", "pid + lane + 1", "lane - pid - 9", "lane * 0 + b"])
+        body = ["pid = tl.program_id(0)", f"lane = tl.arange(0, {LANES})"]
+        body += [f"x = ({start}).to(tl.int{self.pick([32, 32, 64])})"]
+        body += [line for _ in range(self.pick([1, 1, 2, 3])) for line in self.round(1)]
+        offset, mask = self.pick([(self.shrunk("x"), "lane >= 0")] * 2 + [("lane", f"{self.shrunk('x')} < 500")])
+        body += [f"tl.store(out + lane * 0 + {offset}, 0, ({mask}) & (lane >= 0))"]
+        return "def kernel(out, a, b):\n" + "".join(f"    {line}\n" for line in body), (2, self.pick([2, 3, 7]))
+
+
+@pytest.mark.parametrize("batch", [0, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(1, BATCHES))])
+@pytest.mark.parametrize(
+    ("generator", "count", "safe", "overflowing"),
+    [(Generator, 100, 1 / 2, 1 / 20), (Churner, 40, 1 / 10, 1 / 10)],
+    ids=["indices", "hashes"],
+)
+def test_verdicts_agree_with_brute_force(generator, count, safe, overflowing, batch, problems, tmp_path):
     tally = Counter()
-    for seed in range(batch * KERNELS, (batch + 1) * KERNELS):
-        source, arguments = Generator(seed).kernel()
+    for seed in range(batch * count, (batch + 1) * count):
+        source, arguments = generator(seed).kernel()
         file = tmp_path / f"kernel_{seed}.py"
         file.write_text(f"import triton\nimport triton.language as tl\n@triton.jit\n{source}")
         kernel = runpy.run_path(str(file))["kernel"]
@@ -166,5 +203,6 @@ def test_verdicts_agree_with_brute_force(batch, problems, tmp_path):
         truth = "overflow" if overflows(source, arguments) else "safe"
         assert verdict in (truth, "unknown"), f"seed {seed}, arguments {arguments}\n{source}\n{found}"
         tally[verdict] += 1
-    assert tally["safe"] > KERNELS / 2, tally  # or "unknown" everywhere would pass
-    assert tally["overflow"] > KERNELS / 20, tally
+    print(tally)
+    assert tally["safe"] > safe * count, tally  # or "unknown" everywhere would pass
+    assert tally["overflow"] > overflowing * count, tally

@@ -24,13 +24,28 @@ def kinds(findings):
     return sorted((finding.severity, finding.kind) for finding in findings)
 
 
+def line_of(words):
+    [line] = [number for number, text in enumerate(SUBJECTS.read_text().splitlines(), 1) if words in text]
+    return f"subjects.py:{line}"
+
+
 @pytest.fixture(scope="module")
 def assorted():
-    return check.run(f"{SUBJECTS}:assorted", "rtx4090")
+    values = {line_of("given: 2**19 + 1"): 2**19 + 1, line_of("given: [3, 2**19]"): [3, 2**19], "jects.py:1": 1}
+    return check.run(f"{SUBJECTS}:assorted", "rtx4090", values=values)
 
 
 @pytest.mark.parametrize(
-    "name", ["in_custom_op", "in_backward", "in_triton_op", "in_registered_op", "warmed_up", "after_a_read"]
+    "name",
+    [
+        "in_custom_op",
+        "in_backward",
+        "in_triton_op",
+        "in_registered_op",
+        "warmed_up",
+        "after_a_read",
+        "sized_by_given_values",
+    ],
 )
 def test_launches_are_reached(assorted, name):
     assert {kernel.overflow for kernel in assorted.kernels if kernel.name == name} == {"safe"}
@@ -51,6 +66,8 @@ def test_launches_are_reached(assorted, name):
         ("bad_assembly", "error", "compile", "'no'"),
         ("spills", "warning", "spill", "B a thread"),
         ("sized_by_data", "warning", "unknown", "host reads"),
+        ("sized_by_a_given_value", "error", "overflow", "524,288 * 4,096"),
+        ("by_device", "error", "overflow", "1,048,575 * 4,096"),
     ],
 )
 def test_findings(assorted, name, severity, kind, words):
@@ -66,7 +83,9 @@ def test_too_many_threads_is_an_error(assorted):
 
 
 def test_a_host_read_is_reported_at_its_line(assorted):
-    [finding] = [x for x in assorted.findings if x.kind == "host-read"]
+    [finding, unused] = [x for x in assorted.findings if x.kind == "host-read"]
+    assert f"--value {line_of('count.item()')}=N" in finding.message
+    assert (unused.file, unused.line) == ("jects.py", 1)
     assert "count.item()" in linecache.getline(finding.file, finding.line)
     assert assorted.exit_code == 1
 
@@ -101,11 +120,12 @@ def test_fp8_by_target_and_strict():
     report = check.run(f"{SUBJECTS}:small_fp8_gemm", ["sm_80", "sm_89", "gfx90a", "gfx942"], strict=True)
     assert [(x.target, x.severity, x.kind) for x in report.findings] == [
         ("sm_80", "error", "compile"),
+        ("sm_89", "error", "known-fault"),
         ("gfx90a", "error", "dtype"),
         ("gfx942", "error", "dtype"),
     ]
     assert "fp8e4nv" in report.findings[0].message
-    assert "float8_e4m3fnuz" in report.findings[2].message
+    assert "float8_e4m3fnuz" in report.findings[3].message
 
 
 def test_inductor_output_that_overruns():
@@ -143,6 +163,14 @@ def test_what_cannot_be_checked_is_said_to_be_so():
 def test_a_compiler_or_a_function_that_hangs():
     report = check.run(f"{SUBJECTS}:goes_wrong", ["sm_90", "sm_103"], timeout=2)
     assert kinds(report.findings) == [("unchecked", "timeout")] * 2
+    assert report.exit_code == 2
+
+
+@pytest.mark.exhaustive
+def test_an_analysis_that_hangs_or_fails_leaves_the_check_incomplete():
+    report = check.run(f"{SUBJECTS}:analysis_goes_wrong", ["sm_80", "sm_90"], timeout=2, overflow_only=True)
+    assert kinds(report.findings) == [("unchecked", "crash"), ("unchecked", "timeout")]
+    assert [kernel.overflow for kernel in report.kernels] == ["unknown"] * 2
     assert report.exit_code == 2
 
 
@@ -185,6 +213,9 @@ def test_a_callable_is_checked_without_touching_the_caller(tmp_path, monkeypatch
         (launch, {"targets": 90}, "unknown target '90'"),
         (launch, {"timeout": 0}, "timeout is 0"),
         (launch, {"timeout": None}, "timeout is None"),
+        (launch, {"values": [1]}, "must map"),
+        (launch, {"values": {"a.py": 1}}, "must be 'FILE.py:LINE'"),
+        (launch, {"values": {"a.py:3": "1"}}, "must be an integer"),
     ],
 )
 def test_bad_arguments(function, options, words):

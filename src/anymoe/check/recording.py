@@ -14,6 +14,7 @@ class Parameter:
     name: str
     type: str  # such as "i32" or "*bf16"
     value: Buffer | int | None
+    irregular: int | None = None  # of a descriptor whose elements overlap or leave gaps: the bytes of its storage
 
 
 @dataclass(eq=False)
@@ -37,13 +38,23 @@ class Launch:
     parameters: tuple[Parameter, ...] = ()
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What the caller asked for."""
+
+    timeout: float
+    overflow_only: bool = False
+    values: dict[Place, int | list[int]] = field(default_factory=dict)  # what the host reads, by the end of a path
+
+
 @dataclass
 class Recording:
     target: Target
-    timeout: float
+    settings: Settings
     # An autotuned call gives a launch for each config, of which one has to fit. Any other call gives one.
     calls: dict[tuple[Launch, ...], None] = field(default_factory=dict)
     host_reads: dict[Place, None] = field(default_factory=dict)
+    answered: set[Place] = field(default_factory=set)  # the given values that were read
     guessed: set[Launch] = field(default_factory=set)  # launches that follow from a value that was invented for one
     origins: dict[str, str] = field(default_factory=dict)  # temporary source files, and the files they stand for
 

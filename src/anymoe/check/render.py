@@ -1,6 +1,7 @@
 """A report as a kernel-by-target table and a list of findings."""
 
 import io
+import re
 import textwrap
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -13,7 +14,9 @@ from rich.text import Text
 from anymoe.check.report import Finding, Report
 
 _STYLES = {"error": "bold red", "unchecked": "bold magenta", "warning": "yellow"}  # worst first
+_SHAPE = re.compile(r"\.m\d+n\d+k\d+|_\d+x\d+x\d+")
 _LEGEND = "ok: compiles, fits and does not overflow. K: KiB of shared memory, at most."
+_OVERFLOW_LEGEND = "ok: does not overflow. Nothing was compiled."
 
 
 def as_text(report: Report) -> str:
@@ -28,7 +31,9 @@ def show(report: Report, console: Console) -> None:
         columns = max(1, (console.width - max(map(len, names)) - 4) // 15)
         for first in range(0, len(report.targets), columns):
             console.print(_table(report, names, report.targets[first : first + columns]))
-        console.print(Text(_LEGEND, "dim"))
+        console.print(Text(_OVERFLOW_LEGEND if report.overflow_only else _LEGEND, "dim"))
+    if any(kernel.instructions for kernel in report.kernels):
+        console.print(_instructions(report))
     shared = defaultdict(list)  # a finding that several targets have in common is shown once
     for finding in sorted(report.findings, key=lambda finding: list(_STYLES).index(finding.severity)):
         shared[replace(finding, target="")].append(finding.target)
@@ -44,6 +49,20 @@ def _table(report: Report, names: list[str], targets: list[str]) -> Table:
         table.add_column(target, no_wrap=True)
     for name in names:
         table.add_row(Text(name), *(_cell(report, name, target) for target in targets))
+    return table
+
+
+def _instructions(report: Report) -> Table:
+    """A row for each kernel and target. Forms that differ only in the instruction's shape are shown as one."""
+    found: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for kernel in report.kernels:
+        for name in kernel.instructions:
+            found[kernel.name, kernel.target][_SHAPE.sub("", name)] = None
+    table = Table(box=box.SIMPLE_HEAD)
+    for title in ("kernel", "target", "matrix instructions"):
+        table.add_column(title, overflow="fold")
+    for (name, target), instructions in sorted(found.items(), key=lambda item: item[0][0]):
+        table.add_row(Text(name), target, Text("\n".join(instructions)))
     return table
 
 
@@ -72,6 +91,5 @@ def _describe(finding: Finding, targets: list[str]) -> Text:
 
 def _conclusion(report: Report, counts: Counter[str]) -> str:
     totals = ", ".join(f"{counts[kind]} {kind}{'s' * (counts[kind] != 1)}" for kind in ("error", "warning"))
-    return ["Every kernel compiles and fits: ", "Found ", "The check is incomplete. So far: "][report.exit_code] + (
-        totals + "."
-    )
+    passed = "No overflow was found: " if report.overflow_only else "Every kernel compiles and fits: "
+    return f"{[passed, 'Found ', 'The check is incomplete. So far: '][report.exit_code]}{totals}."

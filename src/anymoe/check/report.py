@@ -42,6 +42,7 @@ class Kernel:
     registers: int | None = None
     overflow: str | None = None  # "safe", "overflow" or "unknown"
     not_applicable: str | None = None  # why an operator refuses this target
+    instructions: tuple[str, ...] = ()  # of the matrix units, and "fma" if a dot runs without them
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Report:
     targets: list[str]
     kernels: list[Kernel] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    overflow_only: bool = False  # nothing was compiled
 
     @property
     def exit_code(self) -> int:
@@ -61,7 +63,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Whether everything was checked, and compiles and fits."""
+        """Whether everything that was asked for was checked, and has no error."""
         return self.exit_code == 0
 
     def to_json(self) -> str:

@@ -4,16 +4,18 @@ caches and GPU alone, whatever it has launched before and whether or not it inte
 import contextlib
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from anymoe.check.recording import Settings
 from anymoe.check.report import Finding, Report
 from anymoe.check.subject import Subject, find_subject
 from anymoe.targets import TARGETS, find_target
@@ -38,6 +40,8 @@ def run(
     *,
     strict: bool = False,
     timeout: float = 120,
+    overflow_only: bool = False,
+    values: Mapping[str, int | Sequence[int]] | None = None,
 ) -> Report:
     """Checks every kernel that a function launches, on each target. Needs no GPU.
 
@@ -47,12 +51,14 @@ def run(
             path of a file that `torch.compile` wrote.
         targets: architectures ("sm_120") or products ("mi300x"); all by default.
         strict: makes warnings errors.
-        timeout: seconds allowed for the function, and for each compilation.
+        timeout: seconds allowed for the function, and for each compilation and analysis.
+        overflow_only: skips the compiler, and with it every finding that needs the compiled kernel.
+        values: what the host reads from a tensor at each "FILE.py:LINE": a number, or one for each element.
 
     Raises:
         ValueError: for a bad argument. Whatever goes wrong after that is in the report.
     """
-    return run_with_progress(function, targets, strict, timeout, lambda target, done: None)
+    return run_with_progress(function, targets, strict, timeout, overflow_only, values, lambda target, done: None)
 
 
 def run_with_progress(
@@ -60,6 +66,8 @@ def run_with_progress(
     targets: str | Iterable[str] | None,
     strict: bool,
     timeout: float,
+    overflow_only: bool,
+    values: Mapping[str, int | Sequence[int]] | None,
     progress: Callable[[str, float], None],
 ) -> Report:
     """As `run`. Tells `progress` the target in hand and the share of all the work that is done."""
@@ -70,14 +78,15 @@ def run_with_progress(
     names = _architectures(TARGETS if targets is None else targets)
     if not (isinstance(timeout, int | float) and 0 < timeout <= 1e6):
         raise ValueError(f"timeout is {timeout!r}, but must be a positive number of seconds, at most 1e6")
+    settings = Settings(timeout, overflow_only, _by_place({} if values is None else values))
     subject = find_subject(function)
     if find_spec("triton") is None:
         raise ValueError("the checker needs Triton: pip install triton")
 
-    report, left = Report("unknown", names), list(names)
+    report, left = Report("unknown", names, overflow_only=overflow_only), list(names)
     with tempfile.TemporaryDirectory(prefix="anymoe-check-", ignore_cleanup_errors=True) as folder:
         log = Path(folder, "output.txt")
-        for message in _converse(subject, names, timeout, log):
+        for message in _converse(subject, names, settings, log):
             match message:
                 case ("version", version):
                     report.triton_version = version
@@ -101,7 +110,20 @@ def _architectures(targets: str | Iterable[str]) -> list[str]:
     return list(dict.fromkeys(find_target(str(name)).name for name in given))
 
 
-def _converse(subject: Subject, targets: list[str], timeout: float, log: Path) -> Iterator[tuple[Any, ...]]:
+def _by_place(values: Mapping[str, int | Sequence[int]]) -> dict[tuple[str, int], int | list[int]]:
+    if not isinstance(values, Mapping):
+        raise ValueError(f"values is {values!r}, but must map 'FILE.py:LINE' to a number or a list")
+    found: dict[tuple[str, int], int | list[int]] = {}
+    for place, value in values.items():
+        if not (match := re.fullmatch(r"(.+):(\d+)", str(place))):
+            raise ValueError(f"a value's place is {place!r}, but must be 'FILE.py:LINE'")
+        if not all(isinstance(x, int) for x in (value if isinstance(value, list | tuple) else [value])):
+            raise ValueError(f"the value at {place} is {value!r}, but must be an integer or a list of them")
+        found[os.path.normpath(match[1]), int(match[2])] = value if isinstance(value, int) else list(value)
+    return found
+
+
+def _converse(subject: Subject, targets: list[str], settings: Settings, log: Path) -> Iterator[tuple[Any, ...]]:
     """Starts the worker and yields what it sends. What it prints goes to the log."""
     environment = {name: value for name, value in os.environ.items() if name not in _DROPPED}
     environment |= dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), str(log.parent))
@@ -121,7 +143,7 @@ def _converse(subject: Subject, targets: list[str], timeout: float, log: Path) -
         )
     try:
         with ours, contextlib.suppress(EOFError, ConnectionError):
-            ours.send((subject, targets, timeout))
+            ours.send((subject, targets, settings))
             while (message := ours.recv()) is not None:
                 yield message
     finally:

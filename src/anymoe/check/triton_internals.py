@@ -7,13 +7,13 @@ import contextlib
 import io
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import triton
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.compiler.errors import CompilationError, CompileTimeAssertionFailure
@@ -21,6 +21,7 @@ from triton.runtime import Autotuner, JITFunction
 from triton.runtime.cache import triton_key
 from triton.runtime.errors import OutOfResources, PTXASError
 
+from anymoe.check.compiled import Compiled, Failure
 from anymoe.check.forks import run_forked
 from anymoe.check.overflow import Buffer, Place
 from anymoe.check.recording import Launch, Parameter, Recording, Variant
@@ -28,22 +29,6 @@ from anymoe.targets import Target
 
 _compile = triton.compile
 _STAGES = re.compile(r"(^|_)(num_?|n)?stages$", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Compiled:
-    ir: str  # before any pass
-    shared_memory: int
-    tensor_memory: int
-    registers: int
-    spilled: int  # bytes a thread
-    metadata: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: str
-    skippable: bool = False  # Triton's autotuner passes over a config that fails in this way
 
 
 def warm_up() -> None:
@@ -70,11 +55,31 @@ def compile_variant(variant: Variant, target: Target, stages: int | None = None)
         with contextlib.redirect_stdout(io.StringIO()) as log:
             kernel = _compile(source, target=_gpu_target(target), options=options)
     except Exception as error:
-        return Failure(_cause(error), isinstance(error, OutOfResources | CompileTimeAssertionFailure | PTXASError))
-    metadata = kernel.metadata._asdict()
-    registers, spilled = _registers(kernel.asm, log.getvalue())
-    columns = metadata.get("tmem_size") or 0
-    return Compiled(kernel.asm["source"], metadata["shared"], columns, registers, spilled, metadata)
+        return _failure(error)
+    asm, metadata = kernel.asm, kernel.metadata._asdict()
+    texts = asm["source"], asm["ttgir"], asm.get("amdgcn") or asm["ptx"]
+    memory = metadata["shared"], metadata.get("tmem_size") or 0
+    return Compiled(*texts, *memory, *_registers(asm, log.getvalue()), metadata)
+
+
+def translate_variant(variant: Variant, target: Target) -> Compiled | Failure:
+    """Runs the front end alone, which takes milliseconds and gives all that the overflow analysis reads."""
+    if variant.refusal:
+        return Failure(variant.refusal)
+    gpu, context = _gpu_target(target), ir.context()
+    backend = make_backend(gpu)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    try:
+        options = backend.parse_options(variant.options)
+        hooks = backend.get_codegen_implementation(options), backend.get_module_map()
+        return Compiled(str(variant.source.make_ir(gpu, options, *hooks, context)))
+    except Exception as error:
+        return _failure(error)
+
+
+def _failure(error: Exception) -> Failure:
+    return Failure(_cause(error), isinstance(error, OutOfResources | CompileTimeAssertionFailure | PTXASError))
 
 
 def _cause(error: BaseException) -> str:
@@ -145,7 +150,7 @@ def bind(variant: Variant, arguments: dict[str, Any]) -> tuple[Parameter, ...]:
             for index, part in enumerate(kind):
                 yield from flatten((*path, index), f"{name}[{index}]", part, value[index])
         elif kind.startswith("tensordesc"):
-            yield Parameter(name, kind, None)
+            yield Parameter(name, kind, None, _irregular(value))
             yield from (Parameter(f"{name}.shape[{i}]", "i32", int(x)) for i, x in enumerate(value.shape))
             yield from (Parameter(f"{name}.strides[{i}]", "i64", int(x)) for i, x in enumerate(value.strides))
         elif kind.startswith("*"):
@@ -159,6 +164,15 @@ def bind(variant: Variant, arguments: dict[str, Any]) -> tuple[Parameter, ...]:
         for index, name in enumerate(source.fn.arg_names)
         for parameter in flatten((index,), name, source.signature.get(name, "constexpr"), arguments.get(name))
     )
+
+
+def _irregular(descriptor: Any) -> int | None:
+    tensor, dense = descriptor.base, 1
+    for stride, length in sorted(zip(descriptor.strides, descriptor.shape, strict=True)):
+        if length > 1 and stride != dense:
+            return (tensor if isinstance(tensor, torch.Tensor) else tensor.base).untyped_storage().nbytes()
+        dense *= length
+    return None
 
 
 def _buffer(name: str, tensor: torch.Tensor) -> Buffer:
@@ -246,7 +260,7 @@ class _Kernel:
         def job() -> Iterator[Compiled | Failure]:
             yield compile_variant(self.variant, self.recording.target)
 
-        [(_, outcome)] = run_forked([job], self.recording.timeout)
+        [(_, outcome)] = run_forked([job], self.recording.settings.timeout)
         if outcome.results and isinstance(outcome.results[0], Compiled):
             return outcome.results[0]
         self.record(Launch(self.variant))

@@ -15,7 +15,7 @@ from anymoe.check import recording
 from anymoe.check.judge import Judge
 from anymoe.check.report import Finding
 from anymoe.check.subject import MissingError, Subject
-from anymoe.check.torch_internals import DEVICE, MetaAsGpu, impersonate
+from anymoe.check.torch_internals import GPU, MetaAsGpu, impersonate
 from anymoe.check.triton_internals import intercept, warm_up
 from anymoe.targets import TARGETS, Target
 
@@ -25,7 +25,7 @@ class _OutOfTime(BaseException):
 
 
 def serve(connection: Connection) -> None:
-    subject, names, timeout = connection.recv()
+    subject, names, settings = connection.recv()
     connection.send(("version", triton.__version__))
     warnings.simplefilter("ignore")
     sys.setrecursionlimit(20_000)  # a sorting network is a very deep expression
@@ -35,7 +35,7 @@ def serve(connection: Connection) -> None:
             os.waitpid(pid, 0)
             continue
         try:
-            _check(subject, TARGETS[name], timeout, connection)
+            _check(subject, TARGETS[name], settings, connection)
         except BaseException:
             traceback.print_exc()
         finally:
@@ -43,9 +43,9 @@ def serve(connection: Connection) -> None:
     connection.send(None)
 
 
-def _check(subject: Subject, target: Target, timeout: float, connection: Connection) -> None:
+def _check(subject: Subject, target: Target, settings: recording.Settings, connection: Connection) -> None:
     connection.send(("progress", target.name, 0))
-    recorded = recording.Recording(target, timeout)
+    recorded = recording.Recording(target, settings)
     intercept(recorded)
     impersonate(target)
     stopped = _record(subject, recorded, guess=1)
@@ -71,7 +71,7 @@ def _record(subject: Subject, recorded: recording.Recording, guess: int) -> tupl
         raise _OutOfTime
 
     signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, recorded.timeout)
+    signal.setitimer(signal.ITIMER_REAL, recorded.settings.timeout)
     try:
         with MetaAsGpu(recorded, guess):
             if subject.generated:
@@ -79,9 +79,9 @@ def _record(subject: Subject, recorded: recording.Recording, guess: int) -> tupl
 
                 record_generated(subject.file, recorded)
             else:
-                subject.load()(DEVICE)
+                subject.load()(GPU)
     except _OutOfTime:
-        return "timeout", f"The function did not return within {recorded.timeout:g} s."
+        return "timeout", f"The function did not return within {recorded.settings.timeout:g} s."
     except MissingError as error:
         return "crash", str(error)
     except BaseException as error:

@@ -1,6 +1,7 @@
 """`anymoe check`."""
 
 import functools
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -35,6 +36,13 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Make warnings errors.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     timeout: Annotated[float, typer.Option(help="Seconds for the function, and for each compilation.")] = 120,
+    overflow_only: Annotated[
+        bool, typer.Option("--overflow-only", help="Skip the compiler, and look for overflow alone.")
+    ] = False,
+    value: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE.py:LINE=N", help="What the host reads there: N, or N,N,... Repeatable."),
+    ] = None,
 ) -> None:
     """Find, without a GPU, what would break Triton kernels on one.
 
@@ -55,10 +63,17 @@ def check(
             subject = functools.partial(launch_operators, shape, tokens or _TOKENS, "bfloat16")
         elif model is not None or tokens is not None:
             raise ValueError(f"--model and --tokens size anymoe's own kernels, and do not apply to {code}")
+        values = dict(map(_given, value or []))
         with Progress(console=errors, transient=True, disable=not errors.is_terminal) as bar:
             task = bar.add_task("starting", total=1)
             report = run_with_progress(
-                subject, target, strict, timeout, lambda name, done: bar.update(task, description=name, completed=done)
+                subject,
+                target,
+                strict,
+                timeout,
+                overflow_only,
+                values,
+                lambda name, done: bar.update(task, description=name, completed=done),
             )
     if as_json:
         typer.echo(report.to_json())
@@ -67,6 +82,13 @@ def check(
             typer.echo(f"{model or _MODEL}, {tokens or _TOKENS:,} tokens, bfloat16")
         show(report, Console())
     raise typer.Exit(report.exit_code)
+
+
+def _given(text: str) -> tuple[str, int | list[int]]:
+    if not (match := re.fullmatch(r"(.+)=(-?\d+(?:,-?\d+)*)", text)):
+        raise ValueError(f"--value is {text!r}, but must be FILE.py:LINE=N, or FILE.py:LINE=N,N,...")
+    numbers = [int(number) for number in match[2].split(",")]
+    return match[1], numbers if len(numbers) > 1 else numbers[0]
 
 
 def launch_operators(shape: "Shape", tokens: int, dtype: str, device: "torch.device") -> None:

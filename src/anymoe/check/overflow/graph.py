@@ -16,7 +16,8 @@ Range = tuple[int, int]  # both ends included
 Place = tuple[str, int]  # file and line
 Lanes = tuple["Node", ...]  # an index into a tensor
 
-HUGE = 1 << 128  # stands for infinity
+LARGEST = 1 << 128  # a range keeps no end past this
+HUGE = LARGEST**4  # stands for infinity: no operation with a kept end brings it back within LARGEST
 ANY: Range = (-HUGE, HUGE)
 
 # Variables. Their `args` give their range, but not their value.
@@ -117,13 +118,13 @@ class Graph:
 
     def read(self, node: Node, bits: int, place: Place | None, *, signed: bool = True) -> Node:
         """`node` as an operation sees it that takes `bits` bits for a number."""
-        if bits <= 1 or (signed and bits >= 64):
+        if bits <= 1:
             return node
         low, high = limits(bits)
         if signed:
             return self.make("read", node, value=(low, high), bits=bits, place=place)
         # The IR's integers have no sign, so a negative one may be an unsigned constant or a deliberate cast.
-        return self.make("unsigned", node, value=ANY if bits >= 64 else (low, high - low), bits=bits, place=place)
+        return self.make("unsigned", node, value=(low, high - low), bits=bits, place=place)
 
     def lanes(self, shape: Sequence[int]) -> Lanes:
         """Variables that range over every element of a tensor."""
@@ -188,6 +189,12 @@ def dependents(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
 
 
 def conjuncts(condition: Node) -> list[Node]:
-    if condition.op == "and" and condition.bits == 1:
-        return list(dict.fromkeys(part for arg in condition.args for part in conjuncts(arg)))
-    return [condition]
+    parts, seen, stack = [], set(), [condition]
+    while stack:
+        if (node := stack.pop()) not in seen:
+            seen.add(node)
+            if node.op == "and" and node.bits == 1:
+                stack += node.args[::-1]
+            else:
+                parts.append(node)
+    return parts

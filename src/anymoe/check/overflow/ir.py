@@ -5,6 +5,7 @@ folding hides a product that has already wrapped, and merging equal operations l
 """
 
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -94,6 +95,13 @@ class Module:
     functions: dict[str, list[Block]]  # the kernel comes first
     locations: dict[str, str]
 
+    def operations(self) -> Iterator[Operation]:
+        return walk(self.functions.values())
+
+    def blocks(self) -> list[Block]:
+        regions = [*self.functions.values(), *(region for op in self.operations() for region in op.regions)]
+        return [block for region in regions for block in region]
+
     def source(self, location: str) -> tuple[str, int] | None:
         """The file and line behind an alias such as `#loc7`."""
         text = self.locations.get(location, "")
@@ -102,6 +110,13 @@ class Module:
             return raw.decode(errors="replace").replace("\\\\", "\\"), int(match[2])
         inner = re.search(r"#loc\d*", text)
         return self.source(inner[0]) if inner else None
+
+
+def walk(regions: Iterable[list[Block]]) -> Iterator[Operation]:
+    """The operations at every depth, in the order of the text."""
+    for op in (op for region in regions for block in region for op in block.operations):
+        yield op
+        yield from walk(op.regions)
 
 
 def uses(text: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Loop-carried values as functions of the iteration number, so that no loop is ever unrolled."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 
 from anymoe.check.overflow.graph import HUGE, Context, Graph, Lanes, Node, Value, cone, conjuncts
 from anymoe.check.overflow.ir import Type
@@ -18,6 +18,7 @@ class Loop:
     def __init__(self, graph: Graph, outside: Context, initial: list[Value]) -> None:
         self.graph, self.outside, self.initial = graph, outside, initial
         self.inside = self.body = Context(outside.conditions, (*outside.loops, self), outside.caller)
+        self._line = cache(self._find_line)
         self.iteration = graph.variable("count", self.inside, lambda: [self.trips])
         self.carried = [self._carried(index) for index in range(len(initial))]
         self.results = [self._result(index) for index in range(len(initial))]
@@ -113,7 +114,7 @@ class Loop:
     def _varies(self, node: Node) -> bool:
         return any(self in part.loops for part in cone([node]))
 
-    def _line(self, node: Node) -> tuple[Node, Node] | None:
+    def _find_line(self, node: Node) -> tuple[Node, Node] | None:
         """(a, b) such that `node` is `a + b * iteration`."""
         make = self.graph.make
         if node is self.iteration:

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping
 
-from anymoe.check.overflow.graph import ANY, HUGE, LEAVES, Node, Range, cone
+from anymoe.check.overflow.graph import ANY, HUGE, LARGEST, LEAVES, Node, Range, cone
 
 Box = dict[Node, Range]
 TRUE: Range = (1, 1)
@@ -11,15 +11,28 @@ FALSE: Range = (0, 0)
 
 _BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
 _ROUNDS = 6  # narrowing can creep for ever, and stopping early only loses precision
+_MOST_BITS = 1 << 14  # of an exact value; each squaring doubles them
 
 
 def hull(numbers: Iterable[int]) -> Range:
     numbers = list(numbers)
-    return min(max(min(numbers), -HUGE), HUGE), max(min(max(numbers), HUGE), -HUGE)
+    return min(numbers), max(numbers)
+
+
+def loosened(low: int, high: int) -> Range:
+    """A range that holds this one, and whose ends are within LARGEST or infinite. An end only ever moves outwards."""
+    if low >= -LARGEST and high <= LARGEST:
+        return low, high
+    return -HUGE if low < -LARGEST else min(low, LARGEST), HUGE if high > LARGEST else max(high, -LARGEST)
 
 
 def forward(node: Node, args: list[Range]) -> Range:
-    """The range of a node, given its operands'. Exact when these are single numbers."""
+    """The range of a node, given its operands'."""
+    return loosened(*_apply(node, args))
+
+
+def _apply(node: Node, args: list[Range]) -> Range:
+    """Exact when the operands are single numbers."""
     op = node.op
     if op == "constant":
         return node.value, node.value
@@ -155,9 +168,9 @@ def narrow(order: list[Node], box: Box) -> Box | None:
         for node in reversed(order):
             if node in tight and node.args and node.op not in LEAVES:
                 wanted = _backward(node, box[node], [box[arg] for arg in node.args])
-                for arg, (low, high) in zip(node.args, wanted, strict=False):
-                    old = box[arg]
-                    new = max(old[0], low) if low > -HUGE else old[0], min(old[1], high) if high < HUGE else old[1]
+                for arg, bounds in zip(node.args, wanted, strict=False):
+                    old, (low, high) = box[arg], loosened(*bounds)
+                    new = max(old[0], low), min(old[1], high)
                     if new[0] > new[1]:
                         return None
                     if new != old:
@@ -168,12 +181,18 @@ def narrow(order: list[Node], box: Box) -> Box | None:
     return box
 
 
-def evaluate(root: Node, point: Mapping[Node, Range], *, wrap: bool) -> dict[Node, int]:
-    """Every value under `root` at one point: in unbounded arithmetic, or with `wrap` as the GPU reads them."""
+def evaluate(roots: Iterable[Node], point: Mapping[Node, Range], *, wrap: bool) -> dict[Node, int]:
+    """Every value under `roots` at one point: in unbounded arithmetic, or with `wrap` as the GPU reads them.
+
+    Raises:
+        OverflowError: if one is too large to write down.
+    """
     values: dict[Node, int] = {}
-    for node in cone([root]):
+    for node in cone(roots):
         args = [(values[arg],) * 2 for arg in node.args] if node.op not in LEAVES else []
-        number = point[node][0] if node.op in LEAVES else forward(node, args)[0]
+        number = point[node][0] if node.op in LEAVES else _apply(node, args)[0]
+        if number.bit_length() > _MOST_BITS:
+            raise OverflowError
         if wrap and node.op in ("read", "unsigned"):
             low = node.value[0] if node.op == "read" else 0
             number = (number - low) % (1 << node.bits) + low

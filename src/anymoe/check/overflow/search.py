@@ -4,8 +4,8 @@ import random
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from anymoe.check.overflow.graph import ANY, HUGE, LEAVES, Node, Range, cone
-from anymoe.check.overflow.ranges import TRUE, Box, hull, narrow
+from anymoe.check.overflow.graph import ANY, HUGE, LARGEST, LEAVES, Node, Range, cone
+from anymoe.check.overflow.ranges import TRUE, Box, hull, loosened, narrow
 
 _SUMMARIES = ("count", "some", "total")
 _DIVES, _SPLITS = 12, 300  # the effort after which a search gives up
@@ -31,8 +31,8 @@ def bound_variables(nodes: list[Node], given: Box, cap: Callable[[Node, Range, R
             return 0, 0
         if node.op == "count":
             return 0, max(reached[0][1], 0)
-        total = hull([0, reached[0][0] * reached[1][1], reached[0][1] * reached[1][1]])
-        return cap(node, total, reached[0]) if cap else total
+        total = loosened(*hull([0, reached[0][0] * reached[1][1], reached[0][1] * reached[1][1]]))
+        return loosened(*cap(node, total, reached[0])) if cap else total
 
     changes: Counter[Node] = Counter()
     settled = False
@@ -97,8 +97,9 @@ def search(goal: Node, constraints: Box, table: Box, root: Node, accept: Callabl
         if free:
             node = max(free, key=lambda x: box[x][1] - box[x][0])
             low, high = box[node]
-            middle = (low + high) // 2
-            boxes += filter(None, (narrow(order, box | {node: x}) for x in ((low, middle), (middle + 1, high))))
+            middle = (max(low, -LARGEST) + min(high, LARGEST)) // 2
+            halves = loosened(low, middle), loosened(middle + 1, high)
+            boxes += filter(None, (narrow(order, box | {node: half}) for half in halves))
         elif accept is None:
             return True
         elif accept(box):

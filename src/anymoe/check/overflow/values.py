@@ -11,6 +11,7 @@ _WRAPPING = {"addi": "add", "subi": "sub", "muli": "mul", "andi": "and", "ori": 
 _READING = re.compile(r"(div|rem|min|max|shr)([su])i")
 _UNCHANGED = {"arith.bitcast", "tt.bitcast", "tt.make_tensor_ptr", "tt.advance", "ttg.convert_layout"}
 _FROM_MEMORY = {"tt.load", "tt.atomic_rmw", "tt.atomic_cas", "tt.descriptor_load", "tt.descriptor_gather"}
+_CLOCKS = {"globaltimer": 63, "clock64": 62, "memrealtime": 59, "GET_REALTIME": 59}  # bits that last for decades
 
 Build = Callable[[Lanes], Node]
 
@@ -103,6 +104,10 @@ def _from_memory(graph: Graph, op: Operation, args: list[Value], kind: Type, con
     if op.name == "tt.histogram":
         most = math.prod(args[0].type.shape)
         return lambda _: graph.variable("computed", context, bounds=(0, most))
+    if op.name == "tt.elementwise_inline_asm" and kind.bits == 64 and not args:
+        bits = next((bits for clock, bits in _CLOCKS.items() if clock in op.text), 0)
+        if bits:
+            return lambda _: graph.variable("opaque", context, bounds=(0, (1 << bits) - 1))
     if op.name not in _FROM_MEMORY:
         return None
 

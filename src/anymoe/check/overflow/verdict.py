@@ -9,34 +9,36 @@ the true one. Anything else is *unknown*. Memory's contents are not known, so tw
    as is a sum of counts: at most 2^22, or the longest axis of the launch's tensors if that is more.
 """
 
-import linecache
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
 
-from anymoe.check.overflow.graph import HUGE, LEAVES, Buffer, Node, Place, Range, Site, cone, conjuncts, dependents
+from anymoe.check.overflow.graph import (
+    HUGE,
+    LARGEST,
+    LEAVES,
+    Buffer,
+    Node,
+    Place,
+    Range,
+    Site,
+    cone,
+    conjuncts,
+    dependents,
+)
 from anymoe.check.overflow.ir import UnsupportedError, parse
 from anymoe.check.overflow.lift import Argument, lift
+from anymoe.check.overflow.problems import Problem, describe_doubt, describe_overflow, unfit
 from anymoe.check.overflow.ranges import FALSE, TRUE, Box, evaluate, forward
 from anymoe.check.overflow.search import bound_variables, search
 
 _COUNT = 1 << 22
-_SIGNS = {"add": "+", "sub": "-", "mul": "*"}
+_MOST_PROBLEMS = 4  # of one site. It is not safe by then, and each further search would cost as much again
 _DESCRIPTOR = Buffer("", 1, (), 1 << 31, 1 << 31)  # a descriptor's shape is 32-bit, so its coordinates reach it all
 
 Guards = frozenset[tuple[Node, Range]]
-
-
-@dataclass(frozen=True)
-class Problem:
-    """An overflow, or with no `value` a place where one could not be ruled out."""
-
-    message: str
-    place: Place | None = None  # where to widen
-    value: int | None = None
 
 
 def analyse(ir: str, arguments: Sequence[Argument], grid: Sequence[int]) -> list[Problem]:
@@ -70,9 +72,9 @@ class _Analysis:
     def outside(self, read: Node) -> Iterator[Range]:
         """The values past its limits that a read's operand might take."""
         (low, high), (least, most) = self.ranges[read.args[0]], read.value
-        if high > most and most < HUGE:
+        if high > most:
             yield most + 1, HUGE
-        if low < least and least > -HUGE:
+        if low < least:
             yield -HUGE, least - 1
 
     @cached_property
@@ -102,12 +104,16 @@ class _Analysis:
         doubts = Counter[Node]()
         for site in self.sites:
             guards = frozenset((part, TRUE) for guard in site.guards for part in conjuncts(guard))
+            left = _MOST_PROBLEMS
             for read, known in self.reads(site.root, guards):
+                if not left:
+                    break
                 if doubts[read] == 3 or (read in found and found[read].value is not None):
                     continue
                 if problem := self.judge(site, read, dict(known)):
                     found[read] = problem
                     doubts[read] += 1
+                    left -= 1
         return list(found.values())
 
     def reads(self, root: Node, base: Guards) -> Iterator[tuple[Node, Guards]]:
@@ -163,17 +169,23 @@ class _Analysis:
             provable = provable and not any(x in self.data and own.intersection(cone([x])) for x in guards)
 
         def differs(point: Box) -> bool:
-            true, wrapped = (evaluate(site.root, point, wrap=wrap)[site.root] for wrap in (False, True))
-            return true != wrapped and not (inside and buffer and true >= buffer.span)
+            try:
+                true, wrapped = (evaluate([site.root, *guards], point, wrap=wrap) for wrap in (False, True))
+            except OverflowError:
+                return False
+            if not all(low <= true[node] <= high for node, (low, high) in (inside | guards).items()):
+                return False  # ranges are not exact past LARGEST, even at a point
+            past = inside and buffer and true[site.root] >= buffer.span
+            return true[site.root] != wrapped[site.root] and not past and unfit(read, true[operand])
 
         doubt = None
         for bounds in wanted:
             accept = differs if provable and (read.op == "read" or bounds[0] > 0) else None
             found = search(operand, inside | guards | {operand: bounds}, table, site.root, accept)
             if isinstance(found, dict):
-                return self.describe(site, read, found, buffer)
+                return describe_overflow(site, read, found, buffer, self.data)
             if found:
-                doubt = self.doubt(site, read)
+                doubt = describe_doubt(site, read, self.ranges, self.data)
         return doubt
 
     def terms(self, root: Node, stop: Node | None = None) -> dict[Node, Fraction]:
@@ -182,7 +194,7 @@ class _Analysis:
         stack = [(root, Fraction(1))]
         while stack:
             node, scale = stack.pop()
-            if not scale or (node in found and not 1 / HUGE < abs(scale) < abs(found[node])):
+            if not scale or (node in found and not 1 / LARGEST < abs(scale) < abs(found[node])):
                 continue
             found[node] = scale
             if node is not stop:
@@ -231,49 +243,6 @@ class _Analysis:
                 reach += weight * max(map(abs, self.ranges[node])) * (node in self.data or weight >= step)
         return extent, reach < min(extent, buffer.span)
 
-    def describe(self, site: Site, read: Node, point: Box, buffer: Buffer | None) -> Problem:
-        values = evaluate(read, point, wrap=False)
-
-        def too_large(node: Node) -> bool:
-            return node.op != "constant" and not read.value[0] <= values[node] <= read.value[1]
-
-        culprit = node = read.args[0]  # the first operation on the way whose result does not fit
-        while node.op not in LEAVES and node.bits <= read.bits:
-            culprit = node if node.bits and not culprit.value == node.value == "carried" else culprit
-            args = [node.args[2 - values[node.args[0]]]] if node.op == "select" else node.args
-            if not (args := [arg for arg in args if too_large(arg) and arg.op not in ("read", "unsigned")]):
-                break
-            node = args[0]
-        value, bits = values[culprit], read.bits
-        if culprit.op == "same":
-            what, advice = f"{value:,} is cast to {bits} bits", "Keep it in 64 bits."
-        elif culprit.op in _SIGNS and culprit.value != "carried":
-            left, right = (values[arg] for arg in culprit.args)
-            what = f"{left:,} {_SIGNS[culprit.op]} {right:,} = {value:,} does not fit {bits} bits"
-            advice = "Widen an operand before this operation, with `.to(tl.int64)`."
-        else:
-            what = f"A value reaches {value:,}, which does not fit {bits} bits"
-            advice = "Make it `tl.int64` from the start" + (", before the loop." if culprit.value == "carried" else ".")
-        place = culprit.place or read.place or site.place
-        message = f"{what}, and feeds {_use(site, place, buffer)}."
-        if buffer and culprit in self.data:
-            message += f" The index comes from memory, and `{buffer.name}` spans {buffer.span // buffer.itemsize:,}"
-            message += " elements."
-        return Problem(f"{message} {advice}{_quote(place)}", place, value)
-
-    def doubt(self, site: Site, read: Node) -> Problem:
-        operand = read.args[0]
-        place = operand.place or read.place or site.place
-        low, high = self.ranges[operand]
-        if operand in self.data:
-            why = "depends on data"
-        elif max(-low, high) < 2**63 - 1:
-            why = f"lies between {low:,} and {high:,}"
-        else:
-            why = "has no known bound"
-        message = f"A {read.bits}-bit value that {why} feeds {_use(site, place, None)}, and may overflow."
-        return Problem(message + _quote(place), place)
-
 
 def _buffer(terms: dict[Node, Fraction]) -> Buffer | None:
     buffers = [node.value for node in terms if node.op == "pointer"]
@@ -283,17 +252,3 @@ def _buffer(terms: dict[Node, Fraction]) -> Buffer | None:
 def _longest_axis(buffer: Buffer) -> int:
     strides = sorted({*buffer.strides, buffer.span} - {0})
     return max((-(-outer // inner) for inner, outer in pairwise(strides)), default=1)
-
-
-def _use(site: Site, place: Place | None, buffer: Buffer | None) -> str:
-    use = f"an address in `{buffer.name}`" if buffer and buffer.name else f"the {site.kind}"
-    if site.place is None or site.place == place:
-        return use
-    return f"{use} at " + (
-        f"line {site.place[1]}" if place and place[0] == site.place[0] else "{}:{}".format(*site.place)
-    )
-
-
-def _quote(place: Place | None) -> str:
-    line = linecache.getline(*place).strip() if place else ""
-    return f"\n    {line}" if line else ""
