@@ -38,7 +38,7 @@ def decoder_of(stack: Codes, dtype: torch.dtype, target: Target | None, whole: b
     if format == "nvfp4" and not whole:
         return portable._replace(pairs="folded", shortfall=256.0)
     pairs = "int4" if format == "int4" else "e2m1" if planes == 4 else "e4m3"
-    return portable._replace(pairs=pairs, splits=stack.scales.dtype not in (dtype, torch.uint8))
+    return portable._replace(pairs=pairs, splits=format == "nvfp4" or stack.scales.dtype not in (dtype, torch.uint8))
 
 
 @triton.constexpr_function

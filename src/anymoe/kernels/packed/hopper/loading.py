@@ -15,7 +15,7 @@ from anymoe.kernels.packed.hopper.ring import RANKS, advance, columns, read_tile
 def _gather(matrix, rows, col, WIDTH: gl.constexpr, block):
     """Zeros for rows of -1, and past the last column."""
     cols = col + gl.arange(0, 64, gl.SliceLayout(0, WIDE))
-    pointers = matrix + at(rows, WIDTH)[:, None] + cols[None, :]
+    pointers = matrix + at(gl.maximum(rows, 0), WIDTH)[:, None] + cols[None, :]
     copy_async(block, pointers, (rows >= 0)[:, None] & (cols < WIDTH)[None, :], cache_modifier=".cg")
 
 
@@ -72,10 +72,12 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
             group, start, count, col_tile = upcoming
             upcoming = read_tile(table, tile + FORM.programs, row_tiles, FORM)
             scales = _read_stage(weights, group, col_tile, 0, FORM, HOW, ACT)
-            rows = start + gl.minimum(lane, count - 1)
-            if order is not None:
-                rows = (gl.load(order + rows).to(gl.uint32) // FORM.top_k).to(gl.int32)
-            rows = gl.where(lane < count, rows, -1)
+            own = gl.where(lane < count, lane, -1)
+            if order is None:
+                matrix, rows = a + at(start, FORM.K), own
+            else:
+                slots = gl.load(order + start.to(gl.int64) + lane, lane < count, other=0)
+                matrix, rows = a, gl.where(lane < count, slots // FORM.top_k, -1)
 
             for k in range(0, FORM.K, 128):
                 mbarrier.wait(empties.index(stage), phase)
@@ -95,7 +97,7 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
                     else:
                         _load_lines(weights[0], group, half_tile, k // HOW.planes, full, block, FORM.N)
                 for part in gl.static_range(2):
-                    _gather(a, rows, k + 64 * part, FORM.K, row_blocks.index(2 * stage + part))
+                    _gather(matrix, rows, k + 64 * part, FORM.K, row_blocks.index(2 * stage + part))
                 async_copy.mbarrier_arrive(full, increment_count=False)
                 stage, phase = advance(stage, phase, FORM)
 
@@ -108,6 +110,6 @@ def load(a, order, weights, low, factor, table, total, ring, FORM: gl.constexpr,
                     for half in gl.static_range(2):
                         block = word_blocks.index(2 * stage + half)
                         _load_lines(factor, group, 2 * col_tile + half, r, full, block, FORM.N)
-                    _gather(low, gl.where(lane < count, start + lane, -1), r, FORM.rank, row_blocks.index(2 * stage))
+                    _gather(low + at(start, FORM.rank), own, r, FORM.rank, row_blocks.index(2 * stage))
                     async_copy.mbarrier_arrive(full, increment_count=False)
                     stage, phase = advance(stage, phase, FORM)
