@@ -106,6 +106,6 @@ def test_dropout_draws_the_same_mask_again():
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_block"])
 def test_packed_stacks(device, format, function):
     """With widths and rows that Hopper's own kernel takes, which leaves the activation shuffled between the halves."""
-    call = adapted(device, hidden=64, intermediate=64, ids=None, tokens=12)
+    call = adapted(device, hidden=192, intermediate=192, ids=None, tokens=12)
     call = replace(call, gate_up=pack(call.args[3], format), down=pack(call.args[4], format))
     assert_unchanged(call, function, checkpointed(function))

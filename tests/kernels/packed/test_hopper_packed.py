@@ -65,9 +65,17 @@ def test_short_tiles(device, forms, format):
     [(64, torch.float16, torch.float16), (128, torch.float16, torch.bfloat16), (32, torch.float32, torch.float16)],
 )
 def test_int4_with_zero_points(device, forms, group, scale_dtype, dtype):
-    call = packed_call(device, lambda w: random_int4(w, group, scale_dtype), dtype=dtype, hidden=384, intermediate=128)
+    call = packed_call(device, lambda w: random_int4(w, group, scale_dtype), dtype=dtype, hidden=384, intermediate=256)
     assert_matches_reference(call)
     assert len(forms) == 4
+
+
+@pytest.mark.parametrize("sizes", [SHORT, TALL], ids=["short", "tall"])
+@pytest.mark.parametrize(("intermediate", "launches"), [(64, 2), (128, 3), (256, 4), (320, 4)])
+def test_sums_of_few_stages_with_idle_programs(device, forms, sizes, intermediate, launches):
+    with assume_target(dataclasses.replace(current_target(), processors=100)):
+        assert_matches_reference(packed_call(device, "nvfp4", sizes, hidden=256, intermediate=intermediate))
+    assert len(forms) == launches
 
 
 def test_the_portable_decoder(device, forms):

@@ -72,8 +72,9 @@ def test_the_makers_samples_on_the_gpu(tmp_path, name):
         assert {stack.device.type for stack in stacks(model)} == {"cuda"}, device_map
         got = model(TOKENS.cuda()).logits.cpu()
         assert_close(got, exact(TOKENS).logits, rtol=1e-3, atol=1e-4, msg=lambda text, d=device_map: f"{d}: {text}")
-    model = anymoe.load(SAMPLES / name, device_map="cuda", num_experts_per_tok=4)  # rounding cannot change this choice
-    edit_config(tmp_path, num_experts_per_tok=4)
+    every = {"num_experts_per_tok": exact.config.num_experts}  # rounding cannot change this choice
+    model = anymoe.load(SAMPLES / name, device_map="cuda", **every)
+    edit_config(tmp_path, **every)
     assert_same_logits(model, stock(tmp_path), 0.03)
 
 

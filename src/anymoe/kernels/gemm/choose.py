@@ -78,9 +78,12 @@ def narrow_tile(dtype: torch.dtype, rank: int) -> Tile:
 
 
 def packed_on_hopper(dtype: torch.dtype, rows: int, b: Codes, epilogue: Epilogue) -> bool:
-    """Whether its own packed kernel takes the product of so many rows with b [G,K,N]."""
+    """Whether its own packed kernel takes the product of so many rows with b [G,K,N].
+
+    A sum of one stage would be no loop. The code for all heights of tile then merges, and ptxas loses an operand in it.
+    """
     G, K, N = b.shape
-    whole = K % 64 == 0 and N % (128 if epilogue.gated else 64) == 0 and K * N > 0 and G * max(K, N) < 2**30
+    whole = K % 64 == 0 and N % (128 if epilogue.gated else 64) == 0 and K > 128 and N > 0 and G * max(K, N) < 2**30
     return _hopper_takes(dtype) and whole and b.codes.data_ptr() % 16 == 0 and rows > 4 * G
 
 
