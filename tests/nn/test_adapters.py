@@ -75,7 +75,7 @@ def test_compiles_whole():
 @pytest.mark.parametrize(
     ("adapter", "error", "message"),
     [
-        (torch.ones(4, 2, 32), TypeError, "down_adapter is a Tensor, but must be a pair"),
+        (torch.ones(4, 2, 32), TypeError, r"down_adapter is a Tensor, but must be \(a, b\)"),
         ((torch.ones(4, 32, 2), torch.ones(4, 64, 2)), ValueError, r"down_adapter\[0\] has shape \[4, 32, 2\]"),
         ((torch.ones(4, 2, 32), torch.ones(4, 64, 3)), ValueError, r"down_adapter\[1\] .* must be \[4, 64, 2\]"),
     ],
