@@ -25,8 +25,7 @@ def command(*arguments):
 def test_our_kernels_compile_and_fit_and_cannot_overflow(targets):
     result = command("--json", "--model", "deepseek-v3", "--tokens", 131_072, *(f"--target={x}" for x in targets))
     report = json.loads(result.stdout)
-    others = [finding for finding in report["findings"] if finding["kind"] != "spill"]
-    assert [finding for finding in others if not finding["message"].startswith("early-clock:")] == []
+    assert [finding for finding in report["findings"] if finding["kind"] != "spill"] == []
     assert result.exit_code == report["exit_code"] == 0
     assert {kernel["overflow"] for kernel in report["kernels"] if not kernel["not_applicable"]} == {"safe"}
     for target in targets:

@@ -220,7 +220,7 @@ OPERATORS = {
         *(Operator(f"experts_{format}_decode", _packed(_decode, format)) for format in FORMATS),
         *(Operator(f"experts_{format}_prefill", _packed(_prompt, format)) for format in ("nvfp4", "fp8_block")),
         *(Operator(f"linear_{format}", functools.partial(_linear, format=format)) for format in FORMATS),
-        Operator("experts_nvfp4_adapted", _packed(_adapted(_experts), "nvfp4")),
+        Operator("experts_nvfp4_adapted", _packed(_adapted(_experts, rank=16), "nvfp4")),
         Operator("experts_nvfp4_adapted_decode", _packed(_adapted(_decode), "nvfp4")),
         Operator("experts_int4_zeros", _packed(_experts, "int4", _with_zeros)),
         Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),

@@ -36,7 +36,7 @@ else:
         """AMD's clock ticks at 100 MHz, or on gfx90a at 25. On CDNA, Triton's own read waits on the wrong counter."""
         if _is_amd("gfx9"):
             ticks = tl.inline_asm_elementwise("s_memrealtime $0\ns_waitcnt lgkmcnt(0)", "=s", [], tl.int64, False, 1)
-            now = ticks * (40 if _is_amd("gfx90a") else 10)
+            now = (ticks & (2**56 - 1)) * (40 if _is_amd("gfx90a") else 10)
         elif is_hip():
             now = tl.extra.hip.memrealtime() * 10
         else:

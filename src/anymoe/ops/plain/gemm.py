@@ -40,13 +40,20 @@ def _scaled_rows(a: Scaled, b: Scaled, offsets: Tensor, bias: Tensor | None) -> 
     return c.to(a.dtype)
 
 
-def _product(a: Tensor | Scaled, b: Stack | Scaled, offsets: Tensor, bias: Tensor | None) -> Tensor:
+def _product(
+    a: Tensor | Scaled, b: Stack | Scaled, offsets: Tensor, bias: Tensor | None, start: Tensor | None = None
+) -> Tensor:
+    """The sum begins at `start`, which is in fp32."""
     if isinstance(a, Scaled) or isinstance(b, Scaled):
-        return _scaled_rows(cast(Scaled, a), cast(Scaled, b), offsets, bias)
+        c = _scaled_rows(cast(Scaled, a), cast(Scaled, b), offsets, bias)
+        return c if start is None else c.add_(start)
     c = a.new_zeros(len(a), b.shape[2])
     for group, rows in _groups(offsets):
         weights = decode(b.experts(group, 1), a.dtype)[0] if isinstance(b, Codes) else b[group]
-        if bias is None:
+        if start is not None:
+            begun = start[rows] if bias is None else start[rows] + bias[group]
+            c[rows] = torch.addmm(begun, a[rows].float(), weights.float(), out=begun)
+        elif bias is None:
             torch.mm(a[rows], weights, out=c[rows])
         else:
             torch.addmm(bias[group], a[rows], weights, out=c[rows])
@@ -62,10 +69,12 @@ def ragged_rows(
     c: Tensor | None = None,
     term: LowRank | None = None,
 ) -> Tensor:
-    product = _product(a, b, groups.offsets, bias)
-    if term is not None:
+    if term is None:
+        product = _product(a, b, groups.offsets, bias)
+    else:  # one sum, rounded once, as the kernels have it
         low, factor = term
-        product += _product(low[:, : factor.shape[1]], factor.to(low.dtype), groups.offsets, None)
+        further = _product(low[:, : factor.shape[1]].float(), factor.to(low.dtype).float(), groups.offsets, None)
+        product = _product(a, b, groups.offsets, bias, further)
     c = product if c is None else c.copy_(product)
     return c if epilogue == IDENTITY else activate(c.float(), epilogue).to(c.dtype)
 

@@ -10,7 +10,8 @@ from anymoe.ops.plain.routing import copied
 
 def narrow_rows(a: Rows, factor: Tensor, groups: Groups, scale: float) -> Tensor:
     a, rank = copied(a), factor.shape[2]
-    return F.pad(ragged_rows(a, factor.to(a.dtype), groups) * scale, (0, padded_rank(rank) - rank))
+    low = ragged_rows(a.float(), factor.to(a.dtype).float(), groups) * scale  # rounded once, as the kernel's is
+    return F.pad(low.to(a.dtype), (0, padded_rank(rank) - rank))
 
 
 def weigh(low: Tensor, weights: Tensor, order: Tensor, offsets: Tensor) -> Tensor:
