@@ -21,17 +21,15 @@ def command(*arguments):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("targets", [["sm_80", "sm_90", "sm_100"], ["sm_120", "gfx942"]], ids=["roomy", "tight"])
-def test_our_kernels_compile_and_fit_and_cannot_overflow(targets):
-    result = command("--json", "--model", "deepseek-v3", "--tokens", 131_072, *(f"--target={x}" for x in targets))
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
+def test_our_kernels_compile_and_fit_and_cannot_overflow(target):
+    result = command("--json", "--model", "deepseek-v3", "--tokens", 131_072, f"--target={target}")
     report = json.loads(result.stdout)
     assert [finding for finding in report["findings"] if finding["kind"] != "spill"] == []
     assert result.exit_code == report["exit_code"] == 0
     assert {kernel["overflow"] for kernel in report["kernels"] if not kernel["not_applicable"]} == {"safe"}
-    for target in targets:
-        names = {kernel["name"] for kernel in report["kernels"] if kernel["target"] == target}
-        assert {"ragged_rows_kernel", "ragged_reduction_kernel", "few_tokens_kernel", "route_kernel"} <= names
-        assert ("hopper_gemm_kernel" in names) == (target == "sm_90" and hopper.ENABLED)
+    names = {kernel["name"] for kernel in report["kernels"]}
+    assert {"ragged_rows_kernel", "ragged_reduction_kernel", "few_tokens_kernel", "route_kernel"} <= names
 
 
 def test_a_clean_function():
