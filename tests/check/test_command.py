@@ -30,6 +30,7 @@ def test_our_kernels_compile_and_fit_and_cannot_overflow(target):
     assert {kernel["overflow"] for kernel in report["kernels"] if not kernel["not_applicable"]} == {"safe"}
     names = {kernel["name"] for kernel in report["kernels"]}
     assert {"ragged_rows_kernel", "ragged_reduction_kernel", "few_tokens_kernel", "route_kernel"} <= names
+    assert ("hopper_gemm_kernel" in names) == (target == "sm_90" and hopper.ENABLED)
 
 
 def test_a_clean_function():
