@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_flatten_with_path, tree_map_only
 
 import anymoe
 import reference_fp8
+import reference_generating
+from anymoe.catalog.generating import attention, sampler
 from anymoe.catalog.loopback import loopback, routing_loopback
 from anymoe.ops.linear import packed_linear
 
@@ -149,6 +151,7 @@ def routing(weights, ids, held, ranks):
 REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
 REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm, loopback: first_rows}
 REFERENCES |= {packed_linear: dense, routing_loopback: routing}
+REFERENCES |= {attention: reference_generating.attention, sampler: reference_generating.sampler}
 REFERENCES |= {getattr(anymoe.fp8, name): getattr(reference_fp8, name) for name in anymoe.fp8.__all__}
 
 

@@ -123,3 +123,44 @@ def source(rows: Rows | Shuffled) -> tuple[torch.Tensor, torch.Tensor | None, in
     if isinstance(rows, Gathered):
         return rows.tokens, rows.order, rows.inverse.shape[1]
     return rows.values if isinstance(rows, Shuffled) else rows, None, 1
+
+
+MOST_REQUESTS = 512  # in one batch of attention
+
+
+class Pages(NamedTuple):
+    """Where a batch's requests are, in its rows and in the cache. Both tensors are int32."""
+
+    table: Batch  # [N]: the pages of all the requests, each one's in order
+    requests: Batch  # [R,4]: first row, rows, length with those rows, and place in the table. They cover all rows
+    decoding: bool  # whether each has just one row
+
+
+class Sight(NamedTuple):
+    """What a token attends to, among those up to itself."""
+
+    scale: float
+    window: int = 0  # only this many, if not 0
+    chunked: bool = False  # the windows stand still
+    sinks: torch.Tensor | None = None  # [heads]: a score that takes its share of the softmax, and has no value
+
+
+class Rotation(NamedTuple):
+    """What happens to each head of the queries and keys: an RMSNorm, then the rotary embedding. Each is optional."""
+
+    cos: Batch | None = None  # [T,n]. Column i turns with column n + i, and those from 2n on stay
+    sin: Batch | None = None
+    q_gain: torch.Tensor | None = None  # [D]
+    k_gain: torch.Tensor | None = None
+    eps: float = 0.0
+
+
+SPLITMIX = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # the multipliers of the sampler's generator
+
+
+class Steering(NamedTuple):
+    """Tables [slots,V], for the requests that need them."""
+
+    bias: torch.Tensor  # fp32
+    seen: torch.Tensor  # int32: twice a token's count in the answer, and one more if it is in the prompt
+    allowed: torch.Tensor  # uint8: by a grammar

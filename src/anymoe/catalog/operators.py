@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anymoe.activation import find_activation
+from anymoe.catalog.generating import attention_call, sampler_call
 from anymoe.catalog.loopback import loopback, routing_loopback
 from anymoe.formats import Packed, pack
 from anymoe.formats.codes import FORMATS
@@ -232,6 +233,9 @@ OPERATORS = {
         Operator("rms_norm", _norm),
         Operator("add_rms_norm", functools.partial(_norm, adds=True)),
         Operator("add_rms_norm_wide", _wide_norm),
+        Operator("attention_prefill", functools.partial(attention_call, decoding=False)),
+        Operator("attention_decode", functools.partial(attention_call, decoding=True)),
+        Operator("sample", sampler_call),
         Operator("exchange", _exchange),
         Operator("dispatch", _dispatch),
     )

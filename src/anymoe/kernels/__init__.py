@@ -1,5 +1,7 @@
 """The Triton kernels and their launchers. `anymoe.ops.plain` holds the same functions in plain PyTorch."""
 
+from anymoe.kernels.attention.paged import attend
+from anymoe.kernels.attention.store import store_keys
 from anymoe.kernels.decode.choose import decoder_for
 from anymoe.kernels.device import fp8_dtypes
 from anymoe.kernels.exchange.dispatch import pack_routing, unpack_routing
@@ -23,3 +25,4 @@ from anymoe.kernels.routing.sort import sort
 from anymoe.kernels.routing.spread import spread
 from anymoe.kernels.routing.top_k import route
 from anymoe.kernels.routing.top_k_backward import route_backward
+from anymoe.kernels.sample import sample

@@ -31,7 +31,7 @@ class CustomOp:
     A result that is None comes back as an empty tensor where something is watching.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], mutates: tuple[str, ...] = ()) -> None:
         self._function, self._step = function, function if isinstance(function, Step) else None
         types = dict((self._step.function if self._step else function).__annotations__)
         results = typing.get_args(types.pop("return"))
@@ -45,7 +45,7 @@ class CustomOp:
             [inspect.Parameter(key, kind, annotation=hint) for key, hint in typing.get_type_hints(whole).items()],
             return_annotation=tuple[(Tensor,) * len(results)] if results else Tensor,  # type: ignore[misc]
         )
-        self._operator = torch.library.custom_op(f"anymoe::{name}", whole, mutates_args=())
+        self._operator = torch.library.custom_op(f"anymoe::{name}", whole, mutates_args=mutates)
         self._recorded: Callable[..., Any] = self._operator  # which raises in backward unless one is registered
 
     def register_fake(self, fake: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,6 +89,8 @@ def _without_none(results: Any, arguments: tuple[Any, ...]) -> Any:
     return tuple(arguments[0].new_empty(0) if result is None else result for result in results)
 
 
-def custom_op(name: str, check: Callable[..., None] | None = None) -> Callable[[Callable[..., Any]], CustomOp]:
-    """The decorator that makes `anymoe::name` of a step that changes none of its arguments."""
-    return lambda function: CustomOp(name, Step(function, check))
+def custom_op(
+    name: str, check: Callable[..., None] | None = None, mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[..., Any]], CustomOp]:
+    """The decorator that makes `anymoe::name` of a step, which changes only the arguments that `mutates` names."""
+    return lambda function: CustomOp(name, Step(function, check), mutates)

@@ -1,6 +1,7 @@
 """Each launcher of `anymoe.kernels` in plain PyTorch, under the same name: the path that CPU tensors take."""
 
 from anymoe.ops.plain.activation import activate, activation_backward
+from anymoe.ops.plain.attention import attend, store_keys
 from anymoe.ops.plain.dispatch import pack_routing, unpack_routing
 from anymoe.ops.plain.gemm import (
     bias_dots,
@@ -19,3 +20,4 @@ from anymoe.ops.plain.low_rank import factor_gradient, narrow_rows, weigh
 from anymoe.ops.plain.norm import norm_backward, norm_forward
 from anymoe.ops.plain.quantize import fp8_dtypes, quantize_groups, quantize_rows
 from anymoe.ops.plain.routing import combine, groups_from_ends, route, route_backward, sort, spread
+from anymoe.ops.plain.sample import sample
