@@ -14,6 +14,7 @@ import reference_generating
 from anymoe.catalog.generating import attention, sampler
 from anymoe.catalog.loopback import loopback, routing_loopback
 from anymoe.ops.linear import packed_linear
+from anymoe.ops.matvec import add_norm_matvec, matvec
 
 FUNCTIONS = {
     "silu": F.silu,
@@ -130,6 +131,11 @@ def add_rms_norm(x, residual, weight, eps=1e-6):
     return rms_norm(total, weight, eps), total
 
 
+def normed_dense(x, residual, gain, eps, weight, bias):
+    normed, total = add_rms_norm(x, residual, gain, eps)
+    return F.linear(normed, weight, bias), normed, total
+
+
 def first_rows(x, splits):
     return torch.cat([x[: splits[0]], torch.zeros_like(x[splits[0] :])])
 
@@ -150,7 +156,7 @@ def routing(weights, ids, held, ranks):
 
 REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
 REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm, loopback: first_rows}
-REFERENCES |= {packed_linear: dense, routing_loopback: routing}
+REFERENCES |= {packed_linear: dense, routing_loopback: routing, matvec: F.linear, add_norm_matvec: normed_dense}
 REFERENCES |= {attention: reference_generating.attention, sampler: reference_generating.sampler}
 REFERENCES |= {getattr(anymoe.fp8, name): getattr(reference_fp8, name) for name in anymoe.fp8.__all__}
 

@@ -35,7 +35,7 @@ def attention(
             seen &= other // window == position // window if chunked else position - other < window
         scores = (torch.einsum("thd,shd->hts", q[own], key) / 8).masked_fill(~seen, -torch.inf)
         if sinks is not None:
-            scores = torch.cat([scores, sinks[:, None, None].expand(-1, rows, 1)], 2)
+            scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(-1, rows, 1)], 2)
         out[own] = torch.einsum("hts,shd->thd", scores.softmax(2)[..., :length], value)
     return out
 

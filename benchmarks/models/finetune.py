@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from anymoe.bench.measure import describe
-from generate import DEVICE, GPU, QWEN3_30B, TINY, packed_model
+from random_models import DEVICE, GPU, QWEN3_30B, TINY, packed_model
 
 STEPS, CHUNK = 4, 256
 

@@ -20,7 +20,7 @@ import anymoe
 from anymoe.bench.measure import describe, graphed, in_turns
 from anymoe.formats import pack
 from anymoe.models.generate.loop import Decoder
-from generate import DEVICE, GPU, QWEN3_30B, TINY, random_model
+from random_models import DEVICE, GPU, QWEN3_30B, TINY, random_model
 
 NEW_TOKENS = 64
 

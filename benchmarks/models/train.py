@@ -13,7 +13,7 @@ import typer
 
 import anymoe
 from anymoe.bench.measure import describe, in_turns
-from generate import QWEN3_30B, random_model
+from random_models import QWEN3_30B, random_model
 
 
 def main(batch: int = 4, length: int = 4096, out: Path | None = None):

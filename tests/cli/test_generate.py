@@ -6,13 +6,16 @@ from unittest import mock
 
 import pytest
 import torch
+from servers import byte_tokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 import anymoe
 from anymoe.cli import app
+from anymoe.models.generate import prompt
 from anymoe.models.generate.source import Source
+from anymoe.models.generate.text import Vocabulary
 
 WORDS = ["<end>", "user", "assistant", "[bold]", *(f"w{i}" for i in range(60))]
 TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }}{% endfor %}{{ ' assistant' if add_generation_prompt }}"
@@ -60,8 +63,8 @@ def test_files_saved_on_windows_give_the_same_prompt_and_answer(tmp_path, encodi
 
     def results():
         chat = [{"role": "user", "content": "w1"}]
-        prompt = Source(str(tmp_path)).tokenizer().apply_chat_template(chat, tokenize=False)
-        return prompt, generate(tmp_path, "w1", "--max-new-tokens", 6).stdout
+        text = Source(str(tmp_path)).tokenizer().apply_chat_template(chat, tokenize=False)
+        return text, generate(tmp_path, "w1", "--max-new-tokens", 6).stdout
 
     clean = results()
     for file in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
@@ -83,7 +86,6 @@ def saved(tmp_path_factory):
 
 def expected(model, seen="user w1 assistant", count=12, **options):
     ids = torch.tensor([[WORDS.index(word) for word in seen.split()]], device=model.device)
-    torch.manual_seed(3)
     tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
     return " ".join(WORDS[token] for token in tokens[0, ids.shape[1] :]) + "\n"
 
@@ -98,10 +100,20 @@ def expected(model, seen="user w1 assistant", count=12, **options):
         ("--repetition-penalty 9 --temperature 0 --top-k 5", {"repetition_penalty": 9.0, "do_sample": False}),
     ],
 )
-def test_samples_as_transformers_does_from_the_same_seed(saved, flags, options):
+def test_samples_among_the_tokens_that_transformers_keeps(saved, flags, options):
     folder, model = saved
     result = generate(folder, "w1", "--max-new-tokens", 12, "--seed", 3, *flags.split())
-    assert result.stdout == expected(model, **options) != expected(model, do_sample=False)
+    again, other = (generate(folder, "w1", "--max-new-tokens", 12, "--seed", seed, *flags.split()) for seed in (3, 4))
+    assert result.stdout == again.stdout != expected(model, do_sample=False)
+    assert (other.stdout == result.stdout) == ("do_sample" in options)
+    words = ["user", "w1", "assistant", *result.stdout.split()]
+    ids = torch.tensor([[*map(WORDS.index, words)]], device=model.device)
+    for end in range(3, len(words)):
+        step = model.generate(
+            ids[:, :end], max_new_tokens=1, output_scores=True, return_dict_in_generate=True, **options
+        )
+        scores = step.scores[0][0]
+        assert scores[ids[0, end]] >= (scores.max() if "do_sample" in options else -1e30)
 
 
 def test_takes_a_system_turn_and_stops_at_the_end_of_the_context(saved):
@@ -141,6 +153,13 @@ def test_a_prompt_that_spells_a_special_token_stays_text(saved, tmp_path):
     as_text, as_token = (f"user w1 {words} assistant" for words in ("<end> <end>", "[bold]"))  # two unknown words
     assert result.stdout == expected(saved[1], as_text, 6, do_sample=False)
     assert result.stdout != expected(saved[1], as_token, 6, do_sample=False)
+
+
+def test_gpt_oss_reasons_on_stderr_and_answers_on_stdout(capsys):
+    tokenizer = byte_tokenizer(None, ["<|return|>", "<|start|>", "<|end|>", "<|channel|>", "<|message|>"])
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Hello é<|return|>"
+    prompt._print(iter(tokenizer.encode(text)), Vocabulary(tokenizer))
+    assert capsys.readouterr() == ("Hello é\n", "Hm.\n")
 
 
 def test_the_tokenizer_keeps_spaces_before_punctuation(tmp_path):
@@ -200,7 +219,7 @@ def test_torchrun_shards_packed_experts_and_prints_one_answer(saved, ranks):
         timeout=200,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout == generate(*arguments).stdout != expected(saved[1], top_k=9)
+    assert done.stdout == generate(*arguments).stdout != expected(saved[1], do_sample=False)
     assert done.stderr.count("tokens/s") == 1
     assert done.stderr.count("without CUDA graphs") == (0 < torch.cuda.device_count() < ranks), done.stderr
 

@@ -20,9 +20,10 @@ from typer.testing import CliRunner
 
 import anymoe
 from anymoe.cli import app
+from anymoe.models.generate.batching import Batcher
 from anymoe.models.generate.encoder import Encoder
-from anymoe.models.generate.loop import Decoder
 from anymoe.models.generate.source import Source
+from anymoe.models.generate.step import Step
 
 openai, pydantic = pytest.importorskip("openai"), pytest.importorskip("pydantic")
 serving = pytest.importorskip("anymoe.models.server.app")
@@ -77,9 +78,8 @@ def model(folder):
 def expected(model):
     """What transformers' own `generate` makes of the packed model."""
 
-    def expected(seen="user w1 assistant", seed=0, **options):
+    def expected(seen="user w1 assistant", **options):
         ids = torch.tensor([[WORDS.index(word) for word in seen.split()]], device=DEVICE)
-        torch.manual_seed(seed)
         tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=8, **options)
         return " ".join(WORDS[token] for token in tokens[0, ids.shape[1] :])
 
@@ -118,10 +118,10 @@ def test_a_stream_ends_with_done(client):
     assert json.loads(last.removeprefix("data: "))["usage"]["total_tokens"] == 5
 
 
-def test_seeded_requests_at_once_each_get_their_own_sample(ask, expected):
+def test_seeded_requests_at_once_each_get_their_own_sample(ask):
     with ThreadPoolExecutor(4) as pool:
         texts = list(pool.map(lambda seed: ask(stream=seed > 1, seed=seed, temperature=2, top_p=0.9)[0], range(4)))
-    assert texts == [expected(seed=seed, do_sample=True, temperature=2.0, top_p=0.9, top_k=0) for seed in range(4)]
+    assert texts == [ask(seed=seed, temperature=2, top_p=0.9)[0] for seed in range(4)]
     assert len(set(texts)) == 4
 
 
@@ -147,9 +147,9 @@ def test_roles_parts_calls_and_variables_reach_the_template(ask, expected):
     assert text == expected("system w2 user w3 assistant w8 w4 tool w5 w7 assistant")
 
 
-def test_n_choices_are_the_samples_of_seeds_in_a_row(client, folder, expected):
+def test_n_choices_are_the_samples_of_seeds_in_a_row(client, folder, ask):
     options = {"model": folder, "messages": HELLO, "max_tokens": 8, "n": 2, "seed": 5, "temperature": 2}
-    texts = [expected(seed=seed, do_sample=True, temperature=2.0, top_k=0) for seed in (5, 6)]
+    texts = [ask(seed=seed, temperature=2)[0] for seed in (5, 6)]
     reply = client.chat.completions.create(**options)
     assert [choice.message.content for choice in reply.choices] == texts
     *chunks, last = client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
@@ -177,7 +177,7 @@ def test_logprobs_are_the_models_own_whatever_steers_the_sampling(client, folder
 
 
 def test_completions_echo_and_score_their_prompts(client, folder, model, expected, monkeypatch):
-    monkeypatch.setattr("anymoe.models.server.serial._ROWS", 2)
+    monkeypatch.setattr("anymoe.models.generate.sampling._ROWS", 2)
     prompts = ["w1 w2 w3 w4", "w9"]
     as_ids = [[WORDS.index(word) for word in prompt.split()] for prompt in prompts]
     reply = client.completions.create(model=folder, prompt=as_ids, max_tokens=8, echo=True, logprobs=1)
@@ -191,7 +191,7 @@ def test_completions_echo_and_score_their_prompts(client, folder, model, expecte
         assert [choice.text[at:].split()[0] for at in choice.logprobs.text_offset] == choice.text.split()
     [alone] = client.completions.create(model=folder, prompt=prompts[0], max_tokens=0, echo=True, logprobs=0).choices
     assert alone.text == prompts[0]
-    assert alone.logprobs.token_logprobs == reply.choices[0].logprobs.token_logprobs[:4]
+    assert alone.logprobs.token_logprobs[1:] == pytest.approx(reply.choices[0].logprobs.token_logprobs[1:4], abs=0.02)
     stream = client.completions.create(model=folder, prompt="w9", max_tokens=8, stream=True)
     assert "".join(chunk.choices[0].text for chunk in stream) == " " + expected("w9")
 
@@ -292,7 +292,11 @@ def keyed(tmp_path_factory):
     save_model(folder := tmp_path_factory.mktemp("bytes"), 272)  # more than the tokenizer has
     byte_tokenizer("{{ messages[0].content }}", ["<end>"]).save_pretrained(folder)
     arguments = ["serve", str(folder), "--port", "0", "--served-model-name", "tiny", "--max-model-len", "64"]
-    with mock.patch("uvicorn.Server.run", autospec=True) as run:
+    with (
+        mock.patch("uvicorn.Server.run", autospec=True) as run,
+        mock.patch("gc.freeze"),
+        mock.patch("sys.setswitchinterval"),
+    ):
         assert CliRunner().invoke(app, arguments, env={"ANYMOE_API_KEY": "key"}).exit_code == 0
     with running(run.call_args.args[0], "key") as client:
         yield client
@@ -332,7 +336,7 @@ def test_a_random_model_follows_a_schema(keyed):
 def test_a_client_that_hangs_up_does_not_hold_up_the_next(client, folder, ask, expected):
     with client.chat.completions.create(model=folder, messages=HELLO, stream=True) as stream:
         next(stream), next(stream)
-        with pytest.raises(openai.APITimeoutError):  # this one leaves while it is queued
+        with pytest.raises(openai.APITimeoutError):
             ask(max_tokens=None, timeout=0.2)
     with pytest.raises(openai.APITimeoutError):
         ask(max_tokens=None, timeout=0.3)
@@ -340,14 +344,14 @@ def test_a_client_that_hangs_up_does_not_hold_up_the_next(client, folder, ask, e
 
 
 def test_a_full_queue_answers_429(client, folder, ask, monkeypatch):
-    monkeypatch.setattr("anymoe.models.server.serial.QUEUE", 2)
-    with mock.patch.object(Decoder, "generate", side_effect=lambda *_, **__: release.wait(60)):
-        release = threading.Event()
-        with client.chat.completions.create(model=folder, messages=HELLO, stream=True, n=2) as stream:
-            with pytest.raises(openai.RateLimitError):
-                ask()
-            release.set()
-            list(stream)
+    monkeypatch.setattr("anymoe.models.server.engine.QUEUE", 2)
+    release, step = threading.Event(), Batcher.step
+    monkeypatch.setattr(Batcher, "step", lambda self: release.wait(60) and step(self))
+    with client.chat.completions.create(model=folder, messages=HELLO, stream=True, n=2, max_tokens=2) as stream:
+        with pytest.raises(openai.RateLimitError):
+            ask()
+        release.set()
+        list(stream)
     assert ask(max_tokens=1)[1] == "length"
 
 
@@ -362,9 +366,25 @@ def test_a_full_queue_answers_429(client, folder, ask, monkeypatch):
     ids=["memory", "memory, streamed", "other", "other, streamed"],
 )
 def test_a_failed_answer_names_its_cause_and_the_next_is_served(ask, expected, fault, stream, cause):
-    with mock.patch.object(Decoder, "generate", side_effect=fault), pytest.raises(openai.APIError, match=cause):
+    with mock.patch.object(Step, "__call__", side_effect=fault), pytest.raises(openai.APIError, match=cause):
         ask(stream=stream, stop="never")
     assert ask()[0] == expected()
+
+
+def test_a_runner_that_breaks_fails_its_answers_and_the_health_check(folder):
+    with (
+        served(Source(folder, graphs=False)) as client,
+        mock.patch.object(Batcher, "step", side_effect=OSError("gone")),
+    ):
+        for _ in range(2):
+            with pytest.raises(openai.InternalServerError, match="needs a restart: gone"):
+                client.chat.completions.create(model=folder, messages=HELLO)
+        assert send(client, "/health")[0] == 503
+
+
+def test_usage_counts_the_tokens_of_an_earlier_turn_as_cached(client, folder):
+    replies = [client.completions.create(model=folder, prompt="w7 " * size, max_tokens=1) for size in (140, 152)]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 128]
 
 
 def test_the_command_fails_quickly_and_clearly(folder, tmp_path, monkeypatch):

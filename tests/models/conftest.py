@@ -37,6 +37,8 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4, "head_dim": 16},
     "granitemoe": {"num_local_experts": 4},
     "llama4_text": {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 16},
+    "glm4_moe": {"n_routed_experts": 4, "moe_intermediate_size": 32, "head_dim": 16},
+    "olmoe": {"num_experts": 4},
     "jetmoe": {"num_local_experts": 4, "kv_channels": 16, "num_attention_heads": 4},
     "llama": {},
 }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anymoe.operands import Pages, Rotation, Sight, Steering
 from anymoe.ops.attention import attend, store_keys
+from anymoe.ops.matvec import add_norm_matvec, matvec
 from anymoe.ops.sample import Settings, sample
 from anymoe.shapes import Shape
 
@@ -69,6 +70,15 @@ def attention_call(
         decoding=decoding,
         **options,
     )
+
+
+def matvec_call(shape: Shape, tokens: int, dtype: torch.dtype, device: Any, norms: bool) -> functools.partial[Any]:
+    normal = functools.partial(torch.randn, dtype=dtype, device=device)
+    x, weight = normal(1, shape.hidden), normal(shape.intermediate, shape.hidden) * shape.hidden**-0.5
+    bias = normal(shape.intermediate) if shape.biased else None
+    if norms:
+        return functools.partial(add_norm_matvec, x, normal(1, shape.hidden), normal(shape.hidden), 1e-6, weight, bias)
+    return functools.partial(matvec, x, weight, bias)
 
 
 def sampler(logits: Tensor, settings: Tensor, seeds: Tensor, bias: Tensor, seen: Tensor, allowed: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anymoe.activation import find_activation
-from anymoe.catalog.generating import attention_call, sampler_call
+from anymoe.catalog.generating import attention_call, matvec_call, sampler_call
 from anymoe.catalog.loopback import loopback, routing_loopback
 from anymoe.formats import Packed, pack
 from anymoe.formats.codes import FORMATS
@@ -235,6 +235,8 @@ OPERATORS = {
         Operator("add_rms_norm_wide", _wide_norm),
         Operator("attention_prefill", functools.partial(attention_call, decoding=False)),
         Operator("attention_decode", functools.partial(attention_call, decoding=True)),
+        Operator("matvec", functools.partial(matvec_call, norms=False)),
+        Operator("add_norm_matvec", functools.partial(matvec_call, norms=True)),
         Operator("sample", sampler_call),
         Operator("exchange", _exchange),
         Operator("dispatch", _dispatch),

@@ -56,8 +56,8 @@ def generate(
     if not prompt.strip():
         raise typer.BadParameter("it is empty, but must hold some text", param_hint="PROMPT")
 
+    from anymoe.models.generate.job import Sampling
     from anymoe.models.generate.prompt import answer
-    from anymoe.models.generate.sampling import Sampling
     from anymoe.models.generate.source import Source
 
     source = Source(model, quantize, adapters, device_map, trust_remote_code, cuda_graphs)

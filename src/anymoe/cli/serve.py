@@ -25,6 +25,9 @@ def serve(
     max_model_len: Annotated[
         int | None, typer.Option(min=2, help="The most tokens in a prompt and its answer. By default the model's.")
     ] = None,
+    cache_tokens: Annotated[
+        int | None, typer.Option(min=2, help="The tokens that the cache holds. By default all that fit the GPU.")
+    ] = None,
     quantize: Quantize = None,
     adapters: Adapters = None,
     device_map: DeviceMap = None,
@@ -50,10 +53,12 @@ def serve(
 
         with listener:
             from anymoe.models.generate.source import Source
-            from anymoe.models.server.app import build
+            from anymoe.models.server.app import build, run
 
             source = Source(model, quantize, adapters, device_map, trust_remote_code, cuda_graphs)
-            server = build(source, name=served_model_name, key=api_key, context=max_model_len)
+            server = build(
+                source, name=served_model_name, key=api_key, context=max_model_len, cache_tokens=cache_tokens
+            )
             shown = f"[{host}]" if ":" in host else host
             typer.echo(f"Serving {model} at http://{shown}:{listener.getsockname()[1]}/v1", err=True)
-            server.run(sockets=[listener])
+            run(server, listener)

@@ -3,6 +3,7 @@
 from anymoe.kernels.attention.paged import attend
 from anymoe.kernels.attention.store import store_keys
 from anymoe.kernels.decode.choose import decoder_for
+from anymoe.kernels.decode.matvec import matvec
 from anymoe.kernels.device import fp8_dtypes
 from anymoe.kernels.exchange.dispatch import pack_routing, unpack_routing
 from anymoe.kernels.fp8.quantize_groups import quantize_groups

@@ -20,7 +20,8 @@ _LOGITS, _KEPT = 8192, 2048
 def _scores(logits, token, size, settings, steering):
     """The logits after bias, penalties and grammar."""
     score = tl.load(logits[0] + at(token, logits[1]), token < size, other=float("-inf")).to(tl.float32)
-    if (slot := tl.load(settings + 7).to(tl.int32)) >= 0:
+    slot = tl.load(settings + 7).to(tl.int32)
+    if slot >= 0:
         place, repetition = at(slot, size) + token, tl.load(settings + 4)
         score += tl.load(steering[0] + place, token < size, other=0.0)
         seen = tl.load(steering[1] + place, token < size, other=0)

@@ -28,6 +28,14 @@ ATTENTION_FUNCTIONS = require("transformers.modeling_utils:ALL_ATTENTION_FUNCTIO
 ATTENTION_IMPLEMENTATION = checked_name("transformers:PreTrainedConfig._attn_implementation")
 next_arguments = operator.attrgetter(checked_name("transformers:GenerationMixin._update_model_kwargs_for_generation"))
 
+_BATCHING = "transformers.generation.continuous_batching"
+FIFOScheduler: Any = require(f"{_BATCHING}:FIFOScheduler")
+PagedAttentionCache: Any = require(f"{_BATCHING}:PagedAttentionCache")
+RequestState: Any = require(f"{_BATCHING}:RequestState")
+OffloadingManager: Any = require(f"{_BATCHING}.offloading_manager:OffloadingManager")
+DistributedHelper: Any = require(f"{_BATCHING}.distributed:DistributedHelper")
+group_layers_by_attn_type = require(f"{_BATCHING}.cache:group_layers_by_attn_type")
+
 Concatenate: Any = require("transformers.core_model_loading:Concatenate")
 ConversionOps: Any = require("transformers.core_model_loading:ConversionOps")
 MergeModulelist: Any = require("transformers.core_model_loading:MergeModulelist")

@@ -146,6 +146,11 @@ def formula_of(module: Any) -> Formula | None:
     return _known(type(module)) if function is type(module).forward else None
 
 
+def on_route(module: Any) -> Formula | None:
+    """The formula of a router that runs on `route`."""
+    return formula_of(module) if isinstance(module, _Routed) else None
+
+
 @functools.cache
 def _subclass(stock: type, formula: Formula) -> type:
     """Under the same name, by which transformers initialises weights."""

@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import pytest
 from servers import byte_tokenizer, running
 
-from anymoe.models.server.engine import Stream, Token
-from anymoe.models.server.text import Detokenizer, Vocabulary
+from anymoe.models.generate.job import Token
+from anymoe.models.generate.text import Detokenizer, Vocabulary
+from anymoe.models.server.engine import Stream
 
 openai = pytest.importorskip("openai")
 serving = pytest.importorskip("anymoe.models.server.app")
@@ -100,7 +101,7 @@ class Reciter:
     """Says its tokens, and fails where a job's grammar forbids one."""
 
     def submit(self, jobs):
-        [self.job], stream = jobs, Stream()
+        [self.job], stream = jobs, Stream(*jobs)
         grammar = self.job.constraint and self.job.constraint()
         for token in self.tokens[: self.job.max_tokens]:
             if grammar and not grammar.allowed()[token]:
@@ -111,7 +112,10 @@ class Reciter:
         stream.put(None)
         return [stream]
 
-    def close(self):
+    def start(self):
+        pass
+
+    async def close(self):
         pass
 
 

@@ -5,8 +5,11 @@ import gc
 import traceback
 import warnings
 from collections.abc import Callable
+from itertools import chain
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 
@@ -14,12 +17,29 @@ class NoGraph(Exception):
     """Why a model's step cannot be replayed."""
 
 
-def record(step: Callable[[], Tensor], device: torch.device, *, check: bool) -> Callable[[], Tensor]:
+def devices_of(model: Any) -> set[torch.device]:
+    return {tensor.device for tensor in chain(model.parameters(), model.buffers())}
+
+
+def on_gpu(model: Any) -> bool:
+    return any(device.type == "cuda" for device in devices_of(model))
+
+
+def check_placement(model: Any, group: dist.ProcessGroup | None) -> None:
+    if len(devices := devices_of(model)) > 1:
+        names = sorted("offloaded" if device.type == "meta" else str(device) for device in devices)
+        raise NoGraph(f"the model's weights are in several places ({', '.join(names)})")
+    if group is not None and (backend := dist.get_backend(group)) != "nccl":
+        raise NoGraph(f"the ranks talk over {backend}, which needs the host")
+
+
+def record(step: Callable[[], Tensor], device: torch.device, *, check: bool, pool: Any = None) -> Callable[[], Tensor]:
     """A function that replays the step's kernels, and returns the same tensor each time. The step runs to warm up.
 
     Args:
         check: raise `NoGraph` if the step waits for the GPU. A failed capture would leave PyTorch's streams and
             generators unusable, so this is tried beforehand. It makes every other thread's waits fail meanwhile.
+        pool: memory to share with graphs that never run at the same time.
     """
     stream, graph = _stream(device), torch.cuda.CUDAGraph()
     collecting = gc.isenabled()
@@ -31,7 +51,7 @@ def record(step: Callable[[], Tensor], device: torch.device, *, check: bool) -> 
             if check:
                 _run_without_waits(step)
             # A server copies its next request to the GPU on another thread, and NCCL polls on one.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream=stream, capture_error_mode="thread_local"):
                 result = step()
     finally:
         if collecting:

@@ -3,40 +3,31 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from transformers import TextStreamer
 
 from anymoe.models.generate.encoder import Encoder
-from anymoe.models.generate.loop import Decoder
-from anymoe.models.generate.sampling import Sampling
+from anymoe.models.generate.job import Answer, Job, Runner, Sampling, Token
+from anymoe.models.generate.runner import open_runner
 from anymoe.models.generate.source import Source, advice_on_memory, context_length, room_after
+from anymoe.models.generate.text import Detokenizer, Vocabulary
+from anymoe.models.server.parsers import Harmony, Parser
 
 
 @dataclass(frozen=True)
 class Timing:
-    """How fast an answer came. The first token stands apart: it pays for the prompt and for compiling kernels."""
+    """How fast an answer came. The first token stands apart: it pays for the prompt and for compiling its kernels."""
 
     device: str
     tokens: int
     first_token_seconds: float
     tokens_per_second: float
-
-
-class _TimedStreamer(TextStreamer):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []  # of the prompt, then of each new token
-
-    def put(self, value: Tensor) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
 
 
 def answer(
@@ -47,34 +38,63 @@ def answer(
         raise ValueError("--device-map is given, but must not be under torchrun, where each rank takes one device")
     context = context_length(source.config())
     tokenizer = source.tokenizer()
-    ids = torch.tensor([_tokenize(tokenizer, prompt, system, context)])
-    allowed = min(max_new_tokens, room_after(ids.shape[1], context) or max_new_tokens)
+    ids = _tokenize(tokenizer, prompt, system, context)
+    allowed = min(max_new_tokens, room_after(len(ids), context) or max_new_tokens)
 
     mesh = _join_ranks() if dist.is_torchelastic_launched() else None
-    streamer = _TimedStreamer(tokenizer) if mesh is None or dist.get_rank() == 0 else None
-    if streamer is None:
+    prints = mesh is None or dist.get_rank() == 0
+    if not prints:
         transformers.logging.disable_progress_bar()
         transformers.logging.set_verbosity_error()
     model = source.model(tokenizer, mesh)
-    if seed is not None and streamer is not None:  # the first rank chooses for all
-        torch.manual_seed(seed)
-    decoder = Decoder(model, graphs=source.graphs, group=None if mesh is None else mesh.get_group())
-    options = sampling.options(model.generation_config)
+    model.generation_config.do_sample = False
     with advice_on_memory():
-        decoder.generate(ids.to(model.device), streamer=streamer, max_new_tokens=allowed, **options)
+        group = None if mesh is None else mesh.get_group()
+        runner = open_runner(model, len(ids) + allowed, serving=False, graphs=source.graphs, group=group)
+    start, times = time.perf_counter(), []
+    tokens = _tokens(runner, made := Answer(Job(ids, allowed, sampling, seed)), times)
+    _print(tokens, Vocabulary(tokenizer)) if prints else list(tokens)
     if mesh is not None:  # not after an error, when the others may never come: torchrun ends them
-        decoder.close()
+        runner.close()
         dist.destroy_process_group()
-    if streamer is None:
+    if not prints:
         return None
 
-    start, first, *rest = streamer.times
-    if 1 + len(rest) == allowed < max_new_tokens:
-        print(f"The answer stops at the end of the model's context of {context} tokens.", file=sys.stderr)
+    first, *rest = times
+    if len(made.tokens) == made.longest < len(ids) + max_new_tokens:
+        limit = "the model's context" if made.longest == context else "a full GPU's cache"
+        print(f"The answer stops at the end of {limit} of {made.longest} tokens.", file=sys.stderr)
     device = torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "cpu"
     ranks = f"{mesh.size()} x " if mesh is not None and mesh.size() > 1 else ""
     rate = len(rest) / (rest[-1] - first) if rest else 1 / (first - start)
     return Timing(ranks + device, 1 + len(rest), first - start, rate)
+
+
+def _tokens(runner: Runner, answer: Answer, times: list[float]) -> Iterator[int]:
+    runner.add(answer)
+    while runner.busy:
+        for _, item in runner.step():
+            if isinstance(item, Exception):
+                raise item
+            if isinstance(item, Token):
+                times.append(time.perf_counter())
+                yield item.id
+
+
+def _print(tokens: Iterator[int], vocabulary: Vocabulary) -> None:
+    """Without special tokens. Those are all that sets gpt-oss's reasoning apart, so that goes to stderr."""
+    text, reasons = Detokenizer(vocabulary), False
+    parser = Harmony(False) if "<|channel|>" in vocabulary.special.values() else Parser()
+
+    def parts() -> Iterator[Any]:
+        for token in tokens:
+            yield from parser.add((special := vocabulary.special.get(token)) or text.add(token), bool(special))
+        yield from (*parser.add(text.finish(), False), *parser.finish(cut=True), ("content", "\n"))
+
+    for kind, piece in parts():
+        if reasons and kind == "content":
+            print(file=sys.stderr)
+        print(piece, end="", file=sys.stderr if (reasons := kind != "content") else sys.stdout, flush=True)
 
 
 def _tokenize(tokenizer: Any, prompt: str, system: str | None, context: int | None) -> list[int]:

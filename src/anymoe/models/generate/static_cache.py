@@ -1,29 +1,27 @@
 """A model's one-token step as a function of tensors alone, which is what a CUDA graph can replay.
 
 transformers' static cache will not do: its sliding-window and chunked layers count tokens in Python, and a graph would
-freeze the count. Here every attention layer keeps all its keys, and windows are left to the model's own masks.
+freeze the count. Here every attention layer keeps all its keys, and windows are left to the attention.
 """
 
 import copy
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from transformers import DynamicCache, StaticLayer
 
 from anymoe.models.generate.cuda_graph import NoGraph
+from anymoe.models.generate.paged import PAGE
 from anymoe.models.private import ATTENTION_FUNCTIONS
+from anymoe.operands import Pages, Sight
+from anymoe.ops.attention import LARGEST_GROUP, WIDEST_HEAD, attend
 from anymoe.private.torch import tree_leaves
 
 _GROWING = ("DynamicLayer", "DynamicSlidingWindowLayer")  # by name, since subclasses hold more
 _CONSTANT = ("LinearAttentionLayer", "DummyLayer")
-_FEW_HEADS, _LONG = 8, 2048  # where attention in pieces pays: on an H200, 1.3x at this length and 3x at 16,384
-_PIECE = 256  # divides every capacity
 
 
 class DecodeStep:
@@ -34,7 +32,7 @@ class DecodeStep:
     """
 
     def __init__(self, model: Any, arguments: dict[str, Any], capacity: int) -> None:
-        name, cache = find_cache(arguments)
+        cache = _find_cache(arguments)
         self.model, self.capacity = model, capacity
         self.token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
         self.length = torch.zeros(1, dtype=torch.long, device=model.device)
@@ -43,15 +41,17 @@ class DecodeStep:
             _FixedLayer(layer, capacity, self.length) if _holds_keys(layer) else copy.deepcopy(layer)
             for layer in cache.layers
         ]
+        table = torch.arange(-(-capacity // PAGE), dtype=torch.int32, device=model.device)
+        self.pages = Pages(table, table.new_tensor([[0, 1, 0, 0]]), True)
         # Multimodal models have several rows of positions.
         self.positions = torch.zeros_like(arguments["position_ids"][..., -1:])
-        self.arguments = {name: self.cache, "position_ids": self.positions}
+        self.arguments = {"cache": self.cache, "position_ids": self.positions}
 
     def load(self, arguments: dict[str, Any], length: int) -> None:
         """Go on from where the prompt, or a smaller step, has got to: `length` tokens."""
         self.length.fill_(length)
         self.positions.copy_(arguments["position_ids"][..., -1:])
-        for layer, source in zip(self.cache.layers, find_cache(arguments)[1].layers, strict=True):
+        for layer, source in zip(self.cache.layers, _find_cache(arguments).layers, strict=True):
             for mine, theirs in zip(_tensors(layer), _tensors(source), strict=True):
                 if isinstance(layer, _FixedLayer):
                     kept = min(length, theirs.shape[2])  # a window has only the last few
@@ -63,7 +63,8 @@ class DecodeStep:
         before = [_tensors(layer) for layer in self.cache.layers]
         for layer in self.cache.layers:
             layer.written = False
-        with _ScalarsOnDevice(), _grouped_attention():
+        self.pages.requests[0, 2:3] = self.length + 1
+        with self._own_attention():
             logits = self.model(input_ids=self.token, use_cache=True, **self.arguments).logits
         for layer, tensors in zip(self.cache.layers, before, strict=True):
             if list(map(id, _tensors(layer))) != list(map(id, tensors)):
@@ -72,16 +73,41 @@ class DecodeStep:
         self.positions += 1
         return logits[:, -1]
 
+    @contextmanager
+    def _own_attention(self) -> Iterator[None]:
+        """transformers' would copy the cache for each query head, and read all its capacity. Ours takes it as pages."""
+        usual = ATTENTION_FUNCTIONS["sdpa"]
+        kinds = getattr(self.model.config.get_text_config(decoder=True), "layer_types", None)
 
-def find_cache(arguments: dict[str, Any]) -> tuple[str, DynamicCache]:
-    """The cache and its keyword, which differs between transformers' releases, if it has a form of fixed size."""
-    caches = [(name, value) for name, value in arguments.items() if type(value) is DynamicCache]
-    if not caches or arguments.get("position_ids") is None:
+        def attention(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+        ) -> Any:
+            mask, index = attention_mask, getattr(module, "layer_idx", None)
+            layer = None if index is None else self.cache.layers[index]
+            plain = mask is not None and mask.dtype == torch.bool and mask.shape == (1, 1, 1, self.capacity)
+            fits = max(key.shape[3], value.shape[3]) <= WIDEST_HEAD and query.shape[1] <= LARGEST_GROUP * key.shape[1]
+            if not (isinstance(layer, _FixedLayer) and plain and fits) or options.get("position_bias") is not None:
+                return usual(module, query, key, value, mask, **options)
+            keys, values = (x[0].unflatten(1, (len(self.pages.table), -1)).transpose(0, 1) for x in (key, value))
+            chunked = kinds is not None and kinds[index] == "chunked_attention"
+            sight = Sight(options.get("scaling") or query.shape[3] ** -0.5, layer.window, chunked)
+            return attend(query[:, :, 0], keys, values, self.pages, sight)[None], None
+
+        ATTENTION_FUNCTIONS["sdpa"] = attention
+        try:
+            yield
+        finally:
+            ATTENTION_FUNCTIONS["sdpa"] = usual
+
+
+def _find_cache(arguments: dict[str, Any]) -> DynamicCache:
+    """The model's, if it has a form of fixed size."""
+    if type(cache := arguments.get("cache")) is not DynamicCache or arguments.get("position_ids") is None:
         raise NoGraph("the model keeps its cache or its positions in a way of its own")
-    for layer in caches[0][1].layers:
+    for layer in cache.layers:
         if type(layer).__name__ not in (*_GROWING, *_CONSTANT, _FixedLayer.__name__):
             raise NoGraph(f"the model's cache has a {type(layer).__name__}, which anymoe cannot hold at a fixed size")
-    return caches[0]
+    return cache
 
 
 def _holds_keys(layer: Any) -> bool:
@@ -101,6 +127,7 @@ class _FixedLayer(StaticLayer):
         super().__init__(max_cache_len=capacity)
         self.keys, self.values = (x.new_zeros(*x.shape[:2], capacity, x.shape[3]) for x in (like.keys, like.values))
         self.length, self.is_initialized, self.written = length, True, False
+        self.window = getattr(like, "window", 0) or getattr(like, "sliding_window", 0)
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self.written = True
@@ -109,46 +136,3 @@ class _FixedLayer(StaticLayer):
 
     def get_seq_length(self) -> Any:
         return self.length[0] + 1 if self.written else self.length[0]
-
-
-class _ScalarsOnDevice(TorchFunctionMode):
-    """`torch.tensor(0.0, device=...)`, as in transformers 5.17's masks, is a copy from the host. A fill is not."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.tensor and args and isinstance(args[0], int | float):
-            return torch.full((), *args, **kwargs or {})
-        return func(*args, **kwargs or {})
-
-
-@contextmanager
-def _grouped_attention() -> Iterator[None]:
-    """Given a mask, transformers copies the whole cache for each query head. Let a group's heads be rows instead."""
-    usual = ATTENTION_FUNCTIONS["sdpa"]
-
-    @functools.cache  # or each layer would convert the mask again
-    def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, -torch.inf)
-
-    def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-        mask, (_, heads, rows, width) = attention_mask, query.shape
-        plain = mask is not None and mask.dtype == torch.bool and mask.shape[1] == rows == 1
-        if not plain or options.get("position_bias") is not None:
-            return usual(module, query, key, value, mask, **options)
-        groups, scale = query.reshape(1, key.shape[1], -1, width), options.get("scaling") or width**-0.5
-        if key.shape[1] <= _FEW_HEADS and key.shape[2] >= _LONG:
-            out = _attend_in_pieces(groups[0], key[0], value[0], additive(mask, torch.float32)[0], scale)
-        else:
-            out = F.scaled_dot_product_attention(groups, key, value, additive(mask, key.dtype), scale=scale)
-        return out.reshape(1, 1, heads, -1), None
-
-    ATTENTION_FUNCTIONS["sdpa"] = attend
-    try:
-        yield
-    finally:
-        ATTENTION_FUNCTIONS["sdpa"] = usual
-
-
-def _attend_in_pieces(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """[heads,rows,width]. PyTorch's masked kernels give a head's whole cache to one block, and leave the GPU idle."""
-    weights = torch.baddbmm(mask, query.float(), key.float().mT, alpha=scale).softmax(-1).to(value.dtype)
-    return (weights.unflatten(2, (-1, _PIECE)).transpose(1, 2) @ value.unflatten(1, (-1, _PIECE))).sum(1)

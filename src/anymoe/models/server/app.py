@@ -1,7 +1,10 @@
 """The routes."""
 
 import asyncio
+import gc
 import json
+import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -12,34 +15,43 @@ from fastapi import Depends, FastAPI, Request
 from fastapi.responses import Response, StreamingResponse
 from starlette.exceptions import HTTPException
 
-from anymoe.models.generate.source import Source, context_length
+from anymoe.models.generate.runner import open_runner
+from anymoe.models.generate.source import Source, advice_on_memory, context_length
 from anymoe.models.server.choices import Choice
 from anymoe.models.server.engine import Busy, Engine, Stream
 from anymoe.models.server.guard import admit, read
 from anymoe.models.server.prepare import Order, Preparer
 from anymoe.models.server.replies import Reply, describe
-from anymoe.models.server.serial import SerialEngine
 
 
 def build(
-    source: Source, *, name: str | None = None, key: str | None = None, context: int | None = None
+    source: Source,
+    *,
+    name: str | None = None,
+    key: str | None = None,
+    context: int | None = None,
+    cache_tokens: int | None = None,
 ) -> uvicorn.Server:
     """Load the model, and return a server that is yet to run. With no key, give it a socket on loopback only."""
     config = source.config()
     if (most := context_length(config)) and context and context > most:
         raise ValueError(f"--max-model-len is {context}, but must be at most the model's context of {most}")
     tokenizer, size = source.tokenizer(), config.get_text_config(decoder=True).vocab_size
-    engine = SerialEngine(source.model(tokenizer), graphs=source.graphs)
+    model = source.model(tokenizer)
+    with advice_on_memory():
+        runner = open_runner(model, context or most, serving=True, graphs=source.graphs, cache_tokens=cache_tokens)
+    engine = Engine(runner, frozenset(model.generation_config.eos_token_id or ()))
     return serve(engine, Preparer(name or source.name, tokenizer, context or most, size, engine.ends), key)
 
 
 def serve(engine: Engine, preparer: Preparer, key: str | None) -> uvicorn.Server:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        engine.start()
         try:
             yield
         finally:
-            engine.close()
+            await engine.close()
 
     async def guard(request: Request) -> None:
         admit(request, key)
@@ -75,9 +87,18 @@ def serve(engine: Engine, preparer: Preparer, key: str | None) -> uvicorn.Server
 
     @app.get("/health")
     async def health() -> Any:
+        if engine.fault:
+            raise HTTPException(503, "the engine has stopped, and needs a restart")
         return {"status": "ok"}
 
     return uvicorn.Server(uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=5))
+
+
+def run(server: uvicorn.Server, listener: socket.socket) -> None:
+    """Until a signal ends it. It takes the process for its own."""
+    gc.freeze()  # a full collection would walk the whole model, and stall every answer
+    sys.setswitchinterval(5e-4)  # the engine's thread must not wait long for the routes' to let go
+    server.run(sockets=[listener])
 
 
 async def _cancel_at_hang_up(request: Request, streams: list[Stream]) -> None:

@@ -5,14 +5,16 @@ import uuid
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
 
-from anymoe.models.server.engine import Job, Stream, Token
+from anymoe.models.generate.job import Job, Token
+from anymoe.models.generate.text import Detokenizer, Stops, Vocabulary
+from anymoe.models.server.engine import Stream
 from anymoe.models.server.formats import Call
 from anymoe.models.server.parsers import Part
 from anymoe.models.server.prepare import Order
 from anymoe.models.server.requests import Chat, Completion
-from anymoe.models.server.text import Detokenizer, Stops, Vocabulary
 
 _BEFORE = 8  # tokens of a prompt, which decide how its continuation is spelled
+_HELD = 32  # tokens that are sent as one, when they have piled up
 
 
 @dataclass
@@ -23,6 +25,17 @@ class Piece:
     calls: list[tuple[int, str, Call]] = field(default_factory=list)  # each with its index and id
     tokens: list[tuple[Token, int]] = field(default_factory=list)  # each with the offset of its text
     finish: str | None = None
+
+
+def join(pieces: list[Piece]) -> Piece:
+    return Piece(
+        pieces[0].index,
+        "".join(piece.content for piece in pieces),
+        "".join(piece.reasoning for piece in pieces),
+        [call for piece in pieces for call in piece.calls],
+        [token for piece in pieces for token in piece.tokens],
+        pieces[-1].finish,
+    )
 
 
 class Choice:
@@ -95,11 +108,16 @@ async def interleave(choices: list[Choice]) -> AsyncIterator[Piece]:
     queue: asyncio.Queue[Piece | Exception] = asyncio.Queue(1)
 
     async def pump(choice: Choice) -> None:
+        held: list[Piece] = []
         try:
             async for piece in choice.pieces():
-                await queue.put(piece)
+                held.append(piece)
+                if piece.finish or not choice.stream.items or len(held) == _HELD:
+                    await queue.put(join(held))
+                    held = []
         except Exception as error:
-            await queue.put(error)
+            for item in [join(held), error] if held else [error]:
+                await queue.put(item)
 
     tasks, left = [asyncio.create_task(pump(choice)) for choice in choices], len(choices)
     try:

@@ -11,8 +11,8 @@ import llguidance.hf
 import torch
 from torch import Tensor
 
+from anymoe.models.generate.job import Constraint
 from anymoe.models.server.dialect import Dialect
-from anymoe.models.server.engine import Constraint
 from anymoe.models.server.formats import HARMONY, STRING, CallFormat, is_free_text
 
 # With free spacing, a model can write spaces for ever.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+from anymoe.models.generate.text import undecided
 from anymoe.models.server.formats import Call, CallFormat, read_call
-from anymoe.models.server.text import undecided
 
 Part = tuple[Literal["reasoning_content", "content"], str] | Call
 _TRIES = 8  # closing marks in one call's arguments

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from anymoe.models.generate.encoder import Encoder
-from anymoe.models.generate.sampling import Sampling
+from anymoe.models.generate.job import Job, Sampling
 from anymoe.models.generate.source import TooLong, room_after
+from anymoe.models.generate.text import Vocabulary
 from anymoe.models.server.dialect import Dialect
-from anymoe.models.server.engine import Job
 from anymoe.models.server.grammar import Grammars
 from anymoe.models.server.guard import Refusal
 from anymoe.models.server.parsers import Parser
 from anymoe.models.server.requests import Chat, Common, Completion, parse
-from anymoe.models.server.text import Vocabulary
 
 _UNLIMITED = 4096  # an answer's tokens, when neither the request nor the model names a limit
 _SCORES = 1 << 21  # log-probabilities of prompts, in one reply

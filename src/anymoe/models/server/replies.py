@@ -10,10 +10,10 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from anymoe.models.generate.source import TooLong
-from anymoe.models.server.choices import Choice, Piece, interleave
+from anymoe.models.generate.text import Vocabulary
+from anymoe.models.server.choices import Choice, Piece, interleave, join
 from anymoe.models.server.engine import Busy
 from anymoe.models.server.requests import Chat, Completion
-from anymoe.models.server.text import Vocabulary
 
 
 class Reply:
@@ -30,7 +30,7 @@ class Reply:
             pieces[piece.index].append(piece)
 
         def write() -> str:
-            choices = [self._choice(_join(own)) for own in pieces]
+            choices = [self._choice(join(own)) for own in pieces]
             return json.dumps(self._head | {"choices": choices, "usage": self._usage()})
 
         return await asyncio.to_thread(write)
@@ -43,7 +43,7 @@ class Reply:
                 yield _event(self._head | {"choices": [first]})
             async for piece in interleave(self._choices):
                 left -= piece.finish is not None
-                choice = await asyncio.to_thread(self._choice, piece) if len(piece.tokens) > 1 else self._choice(piece)
+                choice = await asyncio.to_thread(self._choice, piece) if len(piece.tokens) > 32 else self._choice(piece)
                 yield _event(self._head | {"choices": [choice], "usage": None if left or apart else self._usage()})
             if apart:
                 yield _event(self._head | {"choices": [], "usage": self._usage()})
@@ -101,7 +101,9 @@ class Reply:
             sum(choice.count for choice in self._choices),
         )
         usage = {"prompt_tokens": prompt, "completion_tokens": answers, "total_tokens": prompt + answers}
-        return usage | {"prompt_tokens_details": {"cached_tokens": sum(one.stream.cached_tokens for one in firsts)}}
+        return usage | {
+            "prompt_tokens_details": {"cached_tokens": sum(one.stream.answer.cached_tokens for one in firsts)}
+        }
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -113,19 +115,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         status, code = 429, "rate_limit_exceeded"
     elif isinstance(error, ValueError | MemoryError):
         status, code = 400, "context_length_exceeded" if isinstance(error, TooLong) else None
-    kind = "server_error" if status == 500 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else "invalid_request_error"
     return status, {"error": {"message": message[:1000], "type": kind, "param": None, "code": code}}
-
-
-def _join(pieces: list[Piece]) -> Piece:
-    return Piece(
-        pieces[0].index,
-        "".join(piece.content for piece in pieces),
-        "".join(piece.reasoning for piece in pieces),
-        [call for piece in pieces for call in piece.calls],
-        [token for piece in pieces for token in piece.tokens],
-        pieces[-1].finish,
-    )
 
 
 def _event(data: dict[str, Any]) -> str:

@@ -17,6 +17,7 @@ from anymoe.ops.plain.gemm import (
     zero_tail,
 )
 from anymoe.ops.plain.low_rank import factor_gradient, narrow_rows, weigh
+from anymoe.ops.plain.matvec import matvec
 from anymoe.ops.plain.norm import norm_backward, norm_forward
 from anymoe.ops.plain.quantize import fp8_dtypes, quantize_groups, quantize_rows
 from anymoe.ops.plain.routing import combine, groups_from_ends, route, route_backward, sort, spread
