@@ -19,7 +19,8 @@ from torch.utils.checkpoint import checkpoint
 import anymoe
 from anymoe.bench.measure import describe, graphed, in_turns
 from anymoe.formats import pack
-from anymoe.models.generate.loop import Decoder
+from anymoe.models.generate.job import Answer, Job
+from anymoe.models.generate.runner import open_runner
 from random_models import DEVICE, GPU, QWEN3_30B, TINY, random_model
 
 NEW_TOKENS = 64
@@ -103,10 +104,17 @@ def training(models, sizes, count):
 
 def decoding(models, sizes):
     """Milliseconds a token, of the whole model."""
-    ids, work = torch.randint(sizes["vocab_size"], (1, 2), device=DEVICE), {}
+
+    def answer(runner, count):
+        runner.add(Answer(Job([1, 2], count, ignore_eos=True)))
+        while runner.busy:
+            runner.step()
+
+    work = {}
     for name, model in models.items():
-        work[name] = partial(Decoder(model.eval()).generate, ids, do_sample=False, max_new_tokens=NEW_TOKENS)
-        work[f"{name}, first"] = partial(work[name], max_new_tokens=1)
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        runner = open_runner(base.eval(), 2 + NEW_TOKENS, serving=False)
+        work[name], work[f"{name}, first"] = (partial(answer, runner, count) for count in (NEW_TOKENS, 1))
         work[name]()
     times = in_turns(work, DEVICE, 100)
     return {name: (times[name] - times[f"{name}, first"]) / (NEW_TOKENS - 1) for name in models}

@@ -13,6 +13,7 @@ import gc
 import itertools
 import json
 import multiprocessing
+import os
 import random
 import socket
 import statistics
@@ -108,6 +109,7 @@ async def ask_all(port, requests):
 def serve_vllm(args, pipe):
     """With the batch sizes that its own server takes on an H100, and fewer sizes of graphs."""
     sys.path[:0] = args.vllm_path
+    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the processes that it starts
     from transformers import GptOssConfig, Qwen3MoeConfig
     from vllm import LLM, SamplingParams
 

@@ -143,13 +143,15 @@ class _Tile(NamedTuple):
     stages: int
 
 
-_PROMPTS = (_Tile(128, 64, 8, 3), _Tile(64, 64, 4, 3), _Tile(64, 32, 4, 3), _Tile(32, 32, 4, 2))
-_DECODING = (_Tile(16, 64, 4, 3), _Tile(16, 32, 4, 3), _Tile(16, 16, 4, 2), _Tile(16, 16, 4, 1))
+# Half of the stages go to finding a block's page, so five keep two blocks of keys on their way.
+_SMALL = (_Tile(16, 32, 2, 3), _Tile(16, 16, 2, 2), _Tile(16, 16, 4, 1))
+_PROMPTS = (_Tile(128, 64, 8, 5), _Tile(64, 64, 4, 3), _Tile(64, 32, 4, 3), _Tile(32, 32, 4, 2), *_SMALL)
+_DECODING = (_Tile(16, 32, 2, 5), *_SMALL)
 
 
 def _tile(target: Target, decoding: bool, group: int, widths: list[int], itemsize: int) -> _Tile:
     """The first whose sums fit the registers, and whose queries, weights and stages fit the shared memory."""
-    for tile in _DECODING if decoding else _PROMPTS + _DECODING[2:]:
+    for tile in _DECODING if decoding else _PROMPTS:
         tile = tile._replace(rows=max(tile.rows, next_power_of_2(group)))
         elements = tile.rows * (widths[0] + tile.keys) + tile.stages * tile.keys * sum(widths)
         if tile.rows * max(widths) * itemsize <= 4096 * tile.warps and elements * itemsize < target.shared_memory:

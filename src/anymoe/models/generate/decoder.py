@@ -71,6 +71,7 @@ class Decoder:
             torch.cuda.synchronize(self.model.device)
         self._steps, self._kept = {}, ([], None)
 
+    @torch.no_grad()
     def _warm_up(self) -> None:
         self.add(Answer(Job(probe_ids(self.model), 2, ignore_eos=True)))
         while self.busy:

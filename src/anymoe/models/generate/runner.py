@@ -125,7 +125,7 @@ def _pages_that_fit(forward: Forward, cache: list[CacheLayer], limits: Limits, d
         return min(wanted, max(one, _CPU_BYTES // page), _room(cache, 0))
     torch.cuda.reset_peak_memory_stats(device)
     step = Step(forward, cache, limits._replace(length=limits.tokens + PAGE), device)
-    size = step([Part([0] * limits.tokens, 0, [0] * (limits.tokens // PAGE))], [0]).shape[1]
+    size = step([Part([0] * limits.tokens, 0, [0] * (limits.tokens // PAGE + 1))], [0]).shape[1]
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     return min(wanted, _room(cache, 3 * peak + size * (32 * limits.requests + 8 * SCORED) + 2**29))
 
