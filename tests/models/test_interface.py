@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import transformers
 from torch.testing import assert_close
 from transformers.activations import ACT2FN
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
@@ -73,8 +72,6 @@ def compare(eager):
 @pytest.mark.parametrize(("family", "name", "fused"), CLASSES)
 def test_matches_eager(calls, family, name, fused):
     experts_class = getattr(pytest.importorskip(f"transformers.models.{family}.modeling_{family}"), name)
-    if not hasattr(experts_class, "_apply_gate"):
-        pytest.skip(f"outside the interface in transformers {transformers.__version__}")
     compare(experts_class(Config()))
     assert isinstance(calls[0], anymoe.Activation) == fused
 

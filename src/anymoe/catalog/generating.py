@@ -59,17 +59,10 @@ def attention_call(
         options |= {"window": 40, "sinks": normal(4)}
     else:
         options |= {"q_gain": normal(width), "k_gain": normal(width), "eps": 1e-6}
-    new, cache = (normal(T, heads, width) for heads in (4, 2, 2)), (normal(len(table), 2, _PAGE, width) for _ in "kv")
-    return functools.partial(
-        attention,
-        *new,
-        integers(slots),
-        *cache,
-        integers(table),
-        integers(requests).view(-1, 4),
-        decoding=decoding,
-        **options,
-    )
+    q, k, v = (normal(T, heads, width) for heads in (4, 2, 2))
+    keys, values = (normal(len(table), 2, _PAGE, width) for _ in range(2))
+    tensors = q, k, v, integers(slots), keys, values, integers(table), integers(requests).view(-1, 4)
+    return functools.partial(attention, *tensors, decoding=decoding, **options)
 
 
 def matvec_call(shape: Shape, tokens: int, dtype: torch.dtype, device: Any, norms: bool) -> functools.partial[Any]:

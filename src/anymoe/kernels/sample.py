@@ -13,7 +13,7 @@ from anymoe.kernels.launch import launch
 from anymoe.operands import SPLITMIX, Steering
 
 _STEP, _FIRST, _SECOND = map(tl.constexpr, SPLITMIX)
-_LOGITS, _KEPT = 8192, 2048
+_LOGITS, _KEPT = 4096, 2048
 
 
 @triton.jit
@@ -136,6 +136,6 @@ def sample(logits: torch.Tensor, settings: torch.Tensor, seeds: torch.Tensor, st
     launch(
         sample_kernel, (rows,),
         strided(logits), settings.contiguous(), seeds.contiguous(), tables, weights, tokens, out, size,
-        block, min(_KEPT, block), num_warps=max(1, block // 512), num_stages=1,
+        block, min(_KEPT, block), num_warps=max(1, block // 256), num_stages=1,
     )  # fmt: skip
     return out

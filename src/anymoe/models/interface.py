@@ -23,8 +23,7 @@ def experts_forward(
 ) -> Tensor:
     """The weighted sum [T,H] of the chosen experts. Expert parallelism's sentinel id, E, is one that we skip."""
     layout = _layout(module)
-    # transformers 5.17 has no such flag, and a module is slow to say that it lacks an attribute.
-    if not ("has_post_expert_norm" in module.__dict__ and module.has_post_expert_norm):
+    if not module.has_post_expert_norm:
         out = run_experts(module, layout, hidden_states, top_k_index, top_k_weights, **pairs)
         return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from anymoe.models import private
@@ -32,9 +31,6 @@ def _whole_experts(model: Any) -> tuple[str, ...]:
 
 @functools.cache
 def guard_trainer() -> None:
-    # On several CPU ranks, transformers 5.17 loads the optimizer to "cpu:0", which `torch.load` does not know.
-    torch.serialization.register_package(99, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
-
     @wraps("transformers:Trainer.train")
     def train(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
         if _on_anymoe(self.model):

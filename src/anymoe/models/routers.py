@@ -86,12 +86,10 @@ def _deepseek_v3(router: Any) -> dict[str, Any]:
     }
 
 
-_GRANITE = Formula(_renormalized, "input", "result", late_softmax=True)
 _FORMULAS = {  # by the `_digest` of the forward method
     "793098f9664b271c": Formula(lambda router: {"renormalize": router.norm_topk_prob}),  # Qwen3-MoE, OLMoE
     "a27fa18e8112b1c9": Formula(_renormalized, "fp32"),  # Mixtral
-    "6157a64b3d31dcc5": _GRANITE,
-    "e2ceb522638916f6": _GRANITE._replace(outputs=("ids", "weights", "logits")),  # in transformers 5.17
+    "6157a64b3d31dcc5": Formula(_renormalized, "input", "result", late_softmax=True),  # Granite
     "722cb972537a39d9": Formula(_deepseek_v2, "fp32", "operands"),
     "84897cf1e1d9a305": Formula(_deepseek_v3, fp32="operands"),  # also GLM-4.5
     "b1633bd68b47701d": Formula(_renormalized, biased=True, late_softmax=True),  # gpt-oss

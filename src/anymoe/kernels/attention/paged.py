@@ -144,7 +144,7 @@ class _Tile(NamedTuple):
 
 
 # Half of the stages go to finding a block's page, so five keep two blocks of keys on their way.
-_SMALL = (_Tile(16, 32, 2, 3), _Tile(16, 16, 2, 2), _Tile(16, 16, 4, 1))
+_SMALL = (_Tile(16, 32, 4, 3), _Tile(16, 16, 4, 2), _Tile(16, 16, 4, 1))
 _PROMPTS = (_Tile(128, 64, 8, 5), _Tile(64, 64, 4, 3), _Tile(64, 32, 4, 3), _Tile(32, 32, 4, 2), *_SMALL)
 _DECODING = (_Tile(16, 32, 2, 5), *_SMALL)
 
