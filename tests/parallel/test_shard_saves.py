@@ -32,7 +32,7 @@ def moments(folder):
             if not busy and dist.get_rank() == 0:
                 busy.append(True)
                 with contextlib.suppress(shutil.Error):  # another rank has renamed a file meanwhile
-                    shutil.copytree(folder, copies / f"{len(os.listdir(copies)):03}")
+                    shutil.copytree(folder, copies / f"{len(os.listdir(copies)):03}", symlinks=True)
                 busy.clear()
             return function(*args, **kwargs)
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from models.conftest import COMMON, FAMILIES
 from models.makers import SAMPLES
+from parallel.test_shard_saves import moments, old_and_then_new
 from parallel.test_shard_wrappers import dying, everyone, full, grid, launched
 from safetensors.torch import load_file
 from torch import nn
@@ -131,6 +132,21 @@ def test_a_rank_killed_in_save_pretrained_leaves_one_whole_model(tmp_path, rank,
     ranks.run(2, killed_in_save, tmp_path, rank, moment, dies=[rank])
     assert_close(stored(tmp_path), {key: factor * value for key, value in before.items()}, rtol=0, atol=0)
     anymoe.load(tmp_path)
+
+
+def save_another_config(folder):
+    model = doubled(folder)
+    model.config.rms_norm_eps *= 2
+    with moments(folder) as found:
+        model.save_pretrained(folder, max_shard_size="6KB")
+    return found
+
+
+@exhaustive
+def test_every_moment_of_save_pretrained_with_another_config(tmp_path):
+    before = write(folder := tmp_path / "model", size="1GB", rms_norm_eps=1.0)["lm_head.weight"]
+    models = map(AutoModelForCausalLM.from_pretrained, ranks.run(2, save_another_config, folder)[0])
+    old_and_then_new([{m.config.rms_norm_eps, *(m.lm_head.weight / before).unique().tolist()} for m in models])
 
 
 def dataset():

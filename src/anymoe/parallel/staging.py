@@ -1,53 +1,52 @@
 """Replaces the model in a folder wholly or not at all.
 
-The files are written to a folder of their own and then moved in under names that are free. Until the index that lists
-them replaces the old one, the folder opens as the old model.
+The files are written to a folder of their own, and the weights are then moved in under names that are free. Until the
+index that lists them replaces the old one, the folder opens as the old model. If the config or another file changes
+too, `switch` replaces them all at once.
 """
 
 import contextlib
+import filecmp
 import json
-import os
 import re
-import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from safetensors import safe_open
 
-STAGE = ".unfinished"
+from anymoe.parallel.switching import CONFIG, STAGE, files_in, move_all, settle, switch, sync
+
 _PICKLES_INDEX = "pytorch_model.bin.index.json"  # of accelerate's `safe_serialization=False`
 
 
 @contextlib.contextmanager
-def staged(folder: Path, variant: str | None = None) -> Iterator[Path]:
-    """A folder to write a model to, whose files then replace those in `folder`."""
+def staged(folder: Path, variant: str | None = None, outdated: Sequence[str] = ()) -> Iterator[Path]:
+    """A folder to write a model to, whose files then replace those in `folder` and those that match `outdated`."""
     stage, new = folder / STAGE, not folder.exists()
-    shutil.rmtree(stage, ignore_errors=True)  # of a save that was killed
+    settle(folder)  # after a save that was killed
     stage.mkdir(parents=True)
     try:
         yield stage
-        _move_in(stage, folder, "" if variant is None else f".{variant}")
+        _move_in(stage, folder, "" if variant is None else f".{variant}", outdated)
     finally:
-        shutil.rmtree(stage, ignore_errors=True)
+        settle(folder)
         if new and not any(folder.iterdir()):
             folder.rmdir()
 
 
-def _move_in(stage: Path, folder: Path, variant: str) -> None:
+def _move_in(stage: Path, folder: Path, variant: str, outdated: Sequence[str]) -> None:
     pickled = (stage / _PICKLES_INDEX).exists()
     stem, suffix = ("pytorch_model", "bin") if pickled else (f"model{variant}", "safetensors")
     index = stage / (_PICKLES_INDEX if pickled else f"model.safetensors.index{variant}.json")
     pattern = rf"{re.escape(stem)}((-[0-9a-f]{{8}})?-\d{{5}}-of-\d{{5}})?\.{suffix}"
-    old = sorted(
-        (path for path in folder.iterdir() if re.fullmatch(pattern, path.name)), key=lambda path: len(path.name)
-    )
+    old = [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
     files = sorted(stage.glob(f"*.{suffix}"))
-    if files in ([], [stage / f"{stem}.{suffix}"]):  # that replaces another at once, and prevails over an index
+    lone = f"{stem}.{suffix}"  # which loaders prefer to an index
+    gone = {path.relative_to(folder) for name in outdated for path in folder.glob(name) if path.is_file()}
+    if files in ([], [stage / lone]):
         sync(stage)
-        for path in list(stage.iterdir()):
-            path.replace(folder / path.name)
-        return
+        return _commit(stage, folder, {Path(lone)}, gone)
     names = [f"{stem}-{number:05}-of-{len(files):05}.{suffix}" for number in range(1, len(files) + 1)]
     if any((folder / name).exists() for name in names):
         tagged = f"{stem}-{uuid.uuid4().hex[:8]}"
@@ -62,10 +61,23 @@ def _move_in(stage: Path, folder: Path, variant: str) -> None:
 
     for path, name in zip(files, names, strict=True):
         path.replace(folder / name)
-    for path in sorted(stage.iterdir(), key=lambda path: path == index):
-        path.replace(folder / path.name)
-    for path in [*old, folder / "hf_quant_config.json"]:  # first a lone file, which loaders prefer to an index
+    sync(folder, files=False)
+    _commit(stage, folder, {Path(index.name), Path(lone)}, gone | {Path(lone), Path("hf_quant_config.json")})
+    for path in old:
         path.unlink(missing_ok=True)
+
+
+def _commit(stage: Path, folder: Path, weights: set[Path], gone: set[Path]) -> None:
+    """Moves in what is left in the stage, and removes `gone`. One rename or removal of `weights` changes the model."""
+    new = files_in(stage)
+    gone = {name for name in gone - new if (folder / name).exists()}
+    same = {n for n in new - weights if (folder / n).is_file() and filecmp.cmp(stage / n, folder / n, shallow=False)}
+    if (folder / CONFIG).exists() and (new | gone) - same - weights:
+        return switch(folder, gone)
+    move_all(stage, folder, new - same - {Path(CONFIG)})
+    for name in gone:
+        (folder / name).unlink()
+    move_all(stage, folder, (new - same) & {Path(CONFIG)})  # without which nothing loads
 
 
 def _keys_in(path: Path) -> list[str]:
@@ -74,16 +86,3 @@ def _keys_in(path: Path) -> list[str]:
         return [key for key, name in weight_map.items() if name == path.name]
     with safe_open(path, "pt") as opened:
         return opened.keys()
-
-
-def sync(path: Path, files: bool = True) -> None:
-    """Writes a file to the disk, or a folder's names and, with `files`, all that it holds."""
-    for one in [*(path.rglob("*") if files else ()), path]:
-        descriptor = os.open(one, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError:
-            if not one.is_dir():  # which some file systems cannot do for a folder
-                raise
-        finally:
-            os.close(descriptor)

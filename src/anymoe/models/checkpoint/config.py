@@ -17,6 +17,7 @@ from anymoe.models.checkpoint.folder import Folder, blaming, check_name
 from anymoe.models.checkpoint.schemes import ADVICE
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
+from anymoe.parallel.switching import remainder
 from anymoe.shapes import TOP_K_KEYS
 
 MODULES = 1 << 13  # the most that a model may have
@@ -40,6 +41,8 @@ def read_config(folder: Folder, arguments: dict[str, Any]) -> PreTrainedConfig:
         path = folder.find("config.json")
     except OSError as error:
         raise OSError(f"{unread}: {error}") from error
+    if not path and (rest := remainder(Path(folder.name("")))):
+        raise FileNotFoundError(f"a save to {folder.source} was cut short: move the files of {rest} into that folder")
     if not path and not arguments.get("gguf_file"):
         refuse_gguf(folder)
     if not path and folder.local:
