@@ -1,5 +1,6 @@
 """Bounds on the files that we read, far above any real model's. A file is held to them before it costs memory."""
 
+import contextlib
 import gc
 import json
 import os
@@ -13,11 +14,12 @@ from safetensors import SafetensorError, safe_open
 MIB = 1 << 20
 SETTINGS = (32 * MIB, 500_000)  # the most bytes and values in a config
 INDEX = (96 * MIB, 1_000_000)
-TOKENIZER = (96 * MIB, 4_000_000)
+TOKENIZER = (64 * MIB, 3_000_000)  # the bytes of each file, and the values of all
+TOKENS, ADDED_TOKENS = 1 << 19, 1 << 17
 WIDE = 48 * MIB  # of any JSON file that is not ASCII: one emoji makes Python keep four bytes for every character
 DEPTH, KEYS = 32, 1_000_000  # in any JSON file
 FIELDS = 50_000  # values that transformers copies over and over: a config's, apart from its list of quantized layers
-FILES = 10_000  # in an index
+FILES, TENSORS = 10_000, 1_000_000  # of a checkpoint
 HEADER_BYTES, HEADER_SHARE = 4 * MIB, 16  # a safetensors file's header may be this long, or this part of the file
 # All of a checkpoint's files may hold so many tensors for each weight of the model and so many more, and their headers
 # HEADER_BYTES and so many bytes for each of those.
@@ -41,18 +43,42 @@ def read_bytes(path: Path, most: int) -> bytes:
     return path.read_bytes()
 
 
+@contextlib.contextmanager
+def without_gc() -> Iterator[None]:
+    """Where millions of objects are made, collections would take most of the time, and find nothing."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collects:
+            gc.enable()
+
+
+def count_values(data: bytes) -> int:
+    """Of JSON that is not yet parsed."""
+    return sum(map(data.count, b",[{"))
+
+
+def values_in(content: Any) -> int:
+    """Of parsed JSON."""
+    count, level = 0, [content]
+    while level := gc.get_referents(*level):
+        count += len(level)
+    return count
+
+
+@without_gc()
 def read_json(path: Path, limits: tuple[int, int] = SETTINGS) -> dict[str, Any]:
     """The file's object. It may be in UTF-8, 16 or 32, with or without a byte order mark."""
     data, nesting = read_bytes(path, limits[0]), f"{path} must be JSON that nests at most {DEPTH} deep"
     if len(data) > WIDE and not (data.isascii() and json.detect_encoding(data) == "utf-8"):
         raise OSError(f"{path} has {len(data):,} bytes, but must have at most {WIDE // MIB} MiB unless it is ASCII")
-    if sum(map(data.count, b",[{")) > limits[1]:
+    if (values := count_values(data)) > limits[1]:
         raise OSError(f"{path} must be JSON of at most {limits[1]:,} values")
-    if data.count(b":") > KEYS:
+    if values > KEYS and data.count(b":") > KEYS:
         raise OSError(f"{path} must be JSON of at most {KEYS:,} keys")
-    collects = gc.isenabled()
     try:
-        gc.disable()  # or it would take most of the time, and find nothing
         text = data.decode(json.detect_encoding(data), "surrogatepass")
         del data
         content = json.loads(text)
@@ -60,15 +86,12 @@ def read_json(path: Path, limits: tuple[int, int] = SETTINGS) -> dict[str, Any]:
         raise OSError(nesting) from None
     except ValueError as error:
         raise OSError(f"{path} must be JSON, but is damaged or incomplete: {error}") from None
-    finally:
-        if collects:
-            gc.enable()
     if not isinstance(content, dict):
         raise OSError(f"{path} must be JSON with an object, but holds no JSON object")
     level: list[Any] = [content]
     for _ in range(DEPTH):
-        level = [v for x in level for v in (x.values() if type(x) is dict else x) if type(v) in (dict, list)]
-    if level:
+        level = gc.get_referents(*level)  # what the lists and objects hold, ten times as fast as a loop
+    if not {dict, list}.isdisjoint(map(type, level)):
         raise OSError(nesting)
     return content
 

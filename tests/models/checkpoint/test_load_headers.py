@@ -198,7 +198,7 @@ def test_damaged_json(save, refused, name):
     for text, message in [
         ("[" * 40_000 + "]" * 40_000, "at most 32 deep"),
         ('{"a":' * 33 + "1" + "}" * 33, "at most 32 deep"),
-        ("[" + "1," * 1_000_000 + "1]", "000 values"),
+        ("[" + "1," * 1_000_000 + "1]", r"at most [\d,]+ values"),
         ("[]", "no JSON object"),
         ("", "damaged or incomplete"),
     ]:

@@ -1,6 +1,7 @@
 """Builds one stack of a model from the matrices that a checkpoint holds, however its family has laid them out."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -74,8 +75,10 @@ class Assembly:
                 raise ValueError(f"has {weight.name}, for which the {E} experts of {self.name} have no place")
             self.sources[place, part] = _Matrix(weight, place if len(shape) == 3 else None)
 
-    def check_complete(self) -> None:
-        for expert in range(self.shape[0]):
+    def check_complete(self, others: Iterable[int] = ()) -> None:
+        """`others` are experts that the files hold, but that were not added."""
+        count = self.shape[0]
+        for expert in sorted(set(range(count)) - {expert % count for expert in others}):
             for part in range(self.parts):
                 if (expert, part) not in self.sources:
                     like = next((weight.name for (_, p), (weight, _) in self.sources.items() if p == part), None)

@@ -2,12 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
 import torch
 
-from anymoe.limits import header_size, open_safetensors
+from anymoe.limits import header_size, open_safetensors, without_gc
 from anymoe.models.checkpoint.layouts import QWEIGHT_SUFFIXES, SUFFIXES, identify
 from anymoe.models.checkpoint.own import OWN, gather_own
 from anymoe.models.checkpoint.room import Room
@@ -40,10 +40,15 @@ def _list_pickled(path: str) -> Iterator[Entry]:
         raise OSError(f"{path} is damaged, or holds more than tensors: {error}") from error
 
 
-def list_weights(
-    paths: Iterable[str], scheme: Scheme | None, index: dict[str, str] | None = None, room: Room | None = None
-) -> list[Weight]:
-    """Everything in the files, from their headers alone. The files stay open while the weights live.
+@without_gc()
+def list_weights(paths: Iterable[str], scheme: Scheme | None) -> list[Weight]:
+    return gather_weights(list_entries(paths), scheme)
+
+
+def list_entries(
+    paths: Iterable[str], index: Callable[[str], str | None] = lambda key: None, room: Room | None = None
+) -> dict[str, Entry]:
+    """Everything in the files by key, from their headers alone. The files stay open while the entries live.
 
     Of a tensor that is in several files, the last counts, as it does for transformers. `index` must agree.
     """
@@ -54,9 +59,9 @@ def list_weights(
             repeated[entry.key] = entry.path
         entries[entry.key] = entry
     for key, path in repeated.items():
-        if index and index.get(key, path) != path:
-            raise OSError(f"{path} holds a second {key}, but the index says that it is in {index[key]}")
-    return gather_weights(entries, scheme)
+        if index(key) not in (None, path):
+            raise OSError(f"{path} holds a second {key}, but the index says that it is in {index(key)}")
+    return entries
 
 
 def gather_weights(entries: dict[str, Entry], scheme: Scheme | None) -> list[Weight]:

@@ -32,7 +32,7 @@ from anymoe.nn.stacks import ADAPTER
 _QUANTIZER_KEY = re.compile(r"[._](scales?|scale_inv|scale_2|packed|blocks|qweight|qzeros|zero_point|g_idx)$")
 _LEARNED = re.compile(r"[._](weight|bias|proj)$")  # unlike the buffers and notes that tools leave in files
 _LAYER = re.compile(r"(.*?)\.(\d+)\.")
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
+EXPERT = re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 _DRAFTING = re.compile(r"\b(eh_proj|enorm|hnorm|mtp)\b")  # parts of a layer for multi-token prediction
 _DRAFTING_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
@@ -53,7 +53,7 @@ class Destinations:
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._stacked: dict[str, Destination] = {}  # by a name without its expert's number
-        self._numbered = any(map(_EXPERT.search, self.state))
+        self._numbered = any(map(EXPERT.search, self.state))
         if ours and all(getattr(module, "is_concatenated", True) for module in find_experts(model).values()):
             # Quantizing tools work on `nn.Linear`s, and so write these names even for families that store stacks.
             gated = all(getattr(module, "has_gate", True) for module in find_experts(model).values())
@@ -67,9 +67,9 @@ class Destinations:
 
     def __call__(self, name: str) -> Destination:
         """A large model has 100,000 names, but all experts of a stack go the same way, or all go nowhere."""
-        if not (found := self._stacked.get(like := _EXPERT.sub("*", name))):
+        if not (found := self._stacked.get(like := EXPERT.sub("*", name))):
             found = self._find(name)
-            if like != name and not (self._numbered and _EXPERT.search(found.target)):
+            if like != name and not (self._numbered and EXPERT.search(found.target)):
                 self._stacked[like] = found
         return found
 
@@ -83,11 +83,14 @@ class Destinations:
 _Group = list[tuple[Weight, Destination]]
 
 
-def check_fit(source: str, model: Any, weights: list[Weight], key_mapping: Any, *, ours: bool, cut: bool) -> None:
+def check_fit(
+    source: str, model: Any, weights: list[Weight], key_mapping: Any, *, ours: bool, cut: bool, sampled: bool = False
+) -> None:
     """Refuse files that do not hold this model. `Manifest` judges quantized weights, and the experts if `ours`.
 
     Args:
         cut: whether the caller has asked for fewer layers than the checkpoint has.
+        sampled: whether most experts are left out, so that their stacks' shapes cannot be known.
     """
     find = Destinations(model, get_model_conversion_mapping(model, key_mapping), ours)
     experts = {f"{name}.{part}" for name, module in find_experts(model).items() for part in projections(module)}
@@ -100,6 +103,9 @@ def check_fit(source: str, model: Any, weights: list[Weight], key_mapping: Any, 
     known: dict[Any, Any] = {}
     for target, group in groups.items():
         if target in find.state and target not in shapes:
+            if sampled and any(EXPERT.search(weight.name) for weight, _ in group):
+                shapes |= _unknown(target, group)
+                continue
             try:
                 shapes |= _converted(model, target, find.state[target].shape, group, known)
             except ValueError as error:
@@ -134,11 +140,15 @@ def gptq_biases(weights: list[Weight]) -> list[Weight]:
     return [weight for weight in weights if weight.name in names]
 
 
+def _unknown(target: str, group: _Group) -> dict[str, Any]:
+    """No shape for each weight of the model that the group makes."""
+    names = converter.target_patterns if (converter := group[0][1].converter) else [target]
+    return dict.fromkeys(target.replace(names[0], name) for name in names)
+
+
 def _converted(model: Any, target: str, needed: torch.Size, group: _Group, known: dict[Any, Any]) -> dict[str, Any]:
     """The shapes that these weights will have in the model. `known` saves converting each layer's again."""
-    converter = group[0][1].converter
-    names = converter.target_patterns if converter else [target]
-    unknown = dict.fromkeys(target.replace(names[0], name) for name in names)
+    converter, unknown = group[0][1].converter, _unknown(target, group)
     if any(weight.scheme and weight.quantized for weight, _ in group):
         return unknown
     if not converter:
@@ -147,7 +157,7 @@ def _converted(model: Any, target: str, needed: torch.Size, group: _Group, known
     group = sorted(group, key=lambda pair: (len(pair[0].name), pair[0].name))  # expert 9 before expert 10
     numbers = defaultdict(set)
     for weight, destination in group:
-        if number := _EXPERT.search(weight.name):
+        if number := EXPERT.search(weight.name):
             numbers[destination.pattern].add(int(number[0]))
     if len(unknown) == 1 and (key := (id(converter), needed, *((d.pattern, w.shape) for w, d in group))) in known:
         shapes = {target: known[key]}

@@ -4,12 +4,12 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from anymoe.limits import FILES, INDEX, SETTINGS, read_json
+from anymoe.limits import FILES, SETTINGS, read_json
 from anymoe.models.checkpoint.schemes import ADVICE
 from anymoe.models.private import cached_files, file_or_none
 
@@ -61,8 +61,13 @@ class Folder:
     def read(self, file: str, limits: tuple[int, int] = SETTINGS) -> dict[str, Any] | None:
         return read_json(path, limits) if (path := self.find(file)) else None
 
-    def weights(self, arguments: dict[str, Any], named: str | None) -> tuple[list[str], dict[str, str]]:
-        """The files that transformers will choose, and their index if there is one. `named` is the config's choice."""
+    def weights(
+        self, arguments: dict[str, Any], named: str | None, limits: tuple[int, int]
+    ) -> tuple[list[str], Callable[[str], str | None]]:
+        """The files that transformers will choose, and the one that their index gives for a key.
+
+        `named` is the config's choice of file, and `limits` are the index's.
+        """
         safe, variant = arguments["use_safetensors"], f".{arguments['variant']}" if arguments.get("variant") else ""
         kinds = [("model", ".safetensors")] * (safe is not False) + [("pytorch_model", ".bin")] * (not safe)
         names = [name for a, b in kinds for name in (f"{a}{variant}{b}", f"{a}{b}.index{variant}.json")]
@@ -72,16 +77,18 @@ class Folder:
         for name in names:
             if path := self.find(name):
                 if name.endswith(".json"):
-                    return self._shards(path, ".safetensors" if ".safetensors.index" in name else ".bin")
-                return [str(path)], {}
-        return [], {}
+                    return self._shards(path, ".safetensors" if ".safetensors.index" in name else ".bin", limits)
+                return [str(path)], lambda key: None
+        return [], lambda key: None
 
-    def _shards(self, path: Path, ending: str) -> tuple[list[str], dict[str, str]]:
-        index = read_json(path, INDEX)
+    def _shards(
+        self, path: Path, ending: str, limits: tuple[int, int]
+    ) -> tuple[list[str], Callable[[str], str | None]]:
+        index = read_json(path, limits)
         places = index.get("weight_map")
         if not (places and isinstance(places, dict) and isinstance(index.get("metadata"), dict)):
             raise OSError(f"{path} is a damaged or incomplete index: it must have a metadata and a weight_map object")
-        if not all(isinstance(name, str) for name in places.values()):
+        if set(map(type, places.values())) != {str}:
             raise OSError(f"{path} is a damaged index: its weight_map must give a file's name for each weight")
         if len(names := set(places.values())) > FILES:
             raise OSError(f"{path} lists {len(names):,} files, but must list at most {FILES:,}")
@@ -92,7 +99,7 @@ class Folder:
                 raise FileNotFoundError(f"{paths[name]} is missing, but {path.name} lists it")
         if not self.local:
             paths = dict(zip(paths, cached_files(self.source, list(paths), **self._options), strict=True))
-        return list(paths.values()), {key: paths[name] for key, name in places.items()}
+        return list(paths.values()), lambda key: paths.get(places.get(key))
 
     def readable(self) -> str:
         """What to give transformers. It reads only plain UTF-8, so if a file found so far is in another encoding or

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub import constants, get_session, hf_hub_url, is_offline_mode, try_to_load_from_cache
 from huggingface_hub.utils import build_hf_headers
 
-from anymoe.limits import FILES, HEADER_BYTES, INDEX
+from anymoe.limits import FILES, HEADER_BYTES
 from anymoe.models.checkpoint.folder import Folder, check_name
 from anymoe.models.checkpoint.room import Room
 from anymoe.models.checkpoint.weight import Entry
@@ -23,7 +23,7 @@ def fetch_headers(
         return {}
     prefix = f"{subfolder}/" if (subfolder := arguments.get("subfolder")) else ""
     place = {name: arguments.get(name) for name in ("cache_dir", "revision")}
-    names = _file_names(folder, arguments.get("variant"), named)
+    names = _file_names(folder, arguments.get("variant"), named, room)
     if all(isinstance(try_to_load_from_cache(folder.source, prefix + name, **place), str) for name in names):
         return {}
 
@@ -54,7 +54,7 @@ def fetch_headers(
     return entries
 
 
-def _file_names(folder: Folder, variant: str | None, named: Any) -> list[str]:
+def _file_names(folder: Folder, variant: str | None, named: Any, room: Room) -> list[str]:
     """Empty where `Folder.weights` will refuse the config or the index."""
     variant = f".{variant}" if variant else ""
     single, index = f"model{variant}.safetensors", f"model.safetensors.index{variant}.json"
@@ -62,7 +62,7 @@ def _file_names(folder: Folder, variant: str | None, named: Any) -> list[str]:
         if not str(named).endswith((".safetensors", ".safetensors.index.json")):
             return []
         single = index = check_name(named, (".safetensors", ".json"), folder.name("config.json"))
-    if not index.endswith(".json") or (saved := folder.read(index, INDEX)) is None:
+    if not index.endswith(".json") or (saved := folder.read(index, room.index)) is None:
         return [single]
     places = saved.get("weight_map")
     names = set(map(str, places.values())) if isinstance(places, dict) else set()

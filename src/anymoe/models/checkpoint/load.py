@@ -4,22 +4,24 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from anymoe.formats.codes import find_format
+from anymoe.limits import without_gc
+from anymoe.models.checkpoint import sample
 from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config, refuse_gguf, unquantized
-from anymoe.models.checkpoint.files import gather_weights, list_weights
-from anymoe.models.checkpoint.fit import Destinations, check_fit, check_report
+from anymoe.models.checkpoint.files import gather_weights, list_entries
+from anymoe.models.checkpoint.fit import EXPERT, Destinations, check_fit, check_report
 from anymoe.models.checkpoint.folder import HUB_ARGUMENTS, Folder, blaming
 from anymoe.models.checkpoint.hub import fetch_headers
 from anymoe.models.checkpoint.manifest import Manifest
 from anymoe.models.checkpoint.room import Room
 from anymoe.models.checkpoint.schemes import Scheme, declared, find_scheme, read_modelopt_file
-from anymoe.models.checkpoint.weight import Weight
+from anymoe.models.checkpoint.weight import Entry, Weight
 from anymoe.models.lora.folder import CONFIG, check_lora, load_lora
 from anymoe.models.patch import patch
 from anymoe.models.private import get_model_conversion_mapping
@@ -89,7 +91,7 @@ def load(
     weights = []
     if not given.get("gguf_file"):
         check_before_download(folder, config, empty, scheme, ours, given, quantize)
-        weights = check_weights(folder, config, empty, scheme, ours, given)
+        weights = check_weights(folder, config, empty, scheme, ours, given, assemble=ours)
     if weights:
         arguments |= {"force_download": False}  # they are fresh
     adapters = adapters_among(empty, weights, given.get("key_mapping"))
@@ -129,6 +131,7 @@ def adapters_among(empty: Any, weights: list[Weight], key_mapping: Any) -> dict[
     return {key: weight for weight in found if (key := find(weight.name).target) not in find.state}
 
 
+@without_gc()
 def check_before_download(
     folder: Folder,
     config: PreTrainedConfig,
@@ -141,38 +144,68 @@ def check_before_download(
     if folder.local:
         return
     named, extra = getattr(config, "transformers_weights", None), getattr(type(config), "extra_files", ())
-    cut, key_mapping = _cut(folder, config, arguments), arguments.get("key_mapping")
-    if not (weights := gather_weights(fetch_headers(folder, arguments, named, extra, Room(empty, cut)), scheme)):
-        return
-    _check_fit(folder, empty, weights, key_mapping, ours, cut)
-    if ours:
-        try:
-            Manifest(empty, weights, get_model_conversion_mapping(empty, key_mapping), quantize)
-        except ValueError as error:
-            raise ValueError(f"{folder.source} {error}") from None
+    cut = _cut(folder, config, arguments)
+    if entries := fetch_headers(folder, arguments, named, extra, Room(empty, cut)):
+        judge = _Judge(folder.source, empty, scheme, arguments.get("key_mapping"), ours, cut, quantize)
+        judge.by_sample(entries, assemble=ours)
+        judge.in_full(entries, assemble=ours)
 
 
+@without_gc()
 def check_weights(
-    folder: Folder, config: PreTrainedConfig, empty: Any, scheme: Scheme | None, ours: bool, arguments: dict[str, Any]
+    folder: Folder,
+    config: PreTrainedConfig,
+    empty: Any,
+    scheme: Scheme | None,
+    ours: bool,
+    arguments: dict[str, Any],
+    assemble: bool = False,
 ) -> list[Weight]:
-    """Returns them. If there are none, transformers says which files it looked for."""
-    paths, index = folder.weights(arguments, getattr(config, "transformers_weights", None))
+    """Returns them. If there are none, transformers says which files it looked for.
+
+    With `assemble`, experts that `Manifest` will refuse may be refused here already.
+    """
+    room = Room(empty, cut := _cut(folder, config, arguments))
+    paths, index = folder.weights(arguments, getattr(config, "transformers_weights", None), room.index)
     if not paths:
         refuse_gguf(folder)
     if not paths or (not paths[0].endswith(".safetensors") and arguments.get("weights_only") is False):
         return []
     extra = [str(path) for path in map(folder.find, getattr(type(config), "extra_files", ())) if path]
-    cut = _cut(folder, config, arguments)
-    if not (weights := list_weights(paths + extra, scheme, index, Room(empty, cut))):
+    if not (entries := list_entries(paths + extra, index, room)):
         raise OSError(f"{paths[0]} holds no tensors, but must hold the model's weights")
-    _check_fit(folder, empty, weights, arguments.get("key_mapping"), ours, cut)
-    return weights
+    judge = _Judge(folder.source, empty, scheme, arguments.get("key_mapping"), ours, cut, None)
+    judge.by_sample(entries, assemble=assemble and paths[0].endswith(".safetensors"))
+    return judge.in_full(entries, assemble=False)
 
 
-def _check_fit(folder: Folder, empty: Any, weights: list[Weight], key_mapping: Any, ours: bool, cut: bool) -> None:
-    adapters = {weight.name for weight in adapters_among(empty, weights, key_mapping).values()}
-    plain = [weight for weight in weights if weight.name not in adapters] or weights
-    check_fit(folder.source, empty, plain, key_mapping, ours=ours, cut=cut)
+class _Judge(NamedTuple):
+    source: str
+    empty: Any
+    scheme: Scheme | None
+    key_mapping: Any
+    ours: bool
+    cut: bool
+    quantize: str | None
+
+    def by_sample(self, entries: dict[str, Entry], assemble: bool) -> None:
+        """Finds the faults of a large checkpoint sooner. Where each expert is a module, none stands for another."""
+        if len(entries) >= sample.MANY and not any(map(EXPERT.search, self.empty.state_dict())):
+            taken = sample.take_sample(entries)
+            self.in_full(taken.entries, assemble, taken)
+
+    def in_full(self, entries: dict[str, Entry], assemble: bool, taken: sample.Sample | None = None) -> list[Weight]:
+        weights = gather_weights(entries, self.scheme)
+        adapters = {weight.name for weight in adapters_among(self.empty, weights, self.key_mapping).values()}
+        plain = [weight for weight in weights if weight.name not in adapters] or weights
+        check_fit(self.source, self.empty, plain, self.key_mapping, ours=self.ours, cut=self.cut, sampled=bool(taken))
+        if assemble:
+            conversions = get_model_conversion_mapping(self.empty, self.key_mapping)
+            try:
+                Manifest(self.empty, weights, conversions, self.quantize, taken)
+            except ValueError as error:
+                raise ValueError(f"{self.source} {error}") from None
+        return weights
 
 
 def _cut(folder: Folder, config: PreTrainedConfig, arguments: dict[str, Any]) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from anymoe.formats.codes import FORMATS
 from anymoe.models.checkpoint.assemble import Assembly, expert_number
 from anymoe.models.checkpoint.fit import Destination, Destinations, gptq_biases
+from anymoe.models.checkpoint.sample import EXPERTS, Sample
 from anymoe.models.checkpoint.weight import Storage, Weight
 from anymoe.models.interface import projections
 from anymoe.models.patch import find_experts
@@ -27,7 +28,15 @@ class Manifest:
         shapes: of all that transformers loads.
     """
 
-    def __init__(self, model: Any, weights: list[Weight], conversions: list[Any], quantize: str | None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        weights: list[Weight],
+        conversions: list[Any],
+        quantize: str | None,
+        sample: Sample | None = None,
+    ) -> None:
+        """With `sample`, the weights are that sample's, and serve only to find faults."""
         self.assemblies: dict[str, Assembly] = {}
         self.decoded: dict[str, list[tuple[Weight, Destination]]] = {}
         self.renamed: dict[str, str] = {}
@@ -58,7 +67,8 @@ class Manifest:
             if self._state[target].is_floating_point() and any(weight.quantized for weight, _ in group):
                 self._add_other(target, group)
         for assembly in self.assemblies.values():
-            assembly.check_complete()
+            layers = {weight.name.partition(EXPERTS)[0] for weight, _ in assembly.sources.values()} if sample else ()
+            assembly.check_complete(n for layer in layers if sample for n in sample.others.get(layer, ()))
             assembly.storage = _storage(assembly, None if weights[0].scheme else quantize)
         if quantize and weights[0].scheme:
             self._check_already(quantize)
