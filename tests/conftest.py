@@ -1,5 +1,6 @@
 """Tests that take the `device` fixture run on the GPU, on the PyTorch path or, with TRITON_INTERPRET=1, interpreted."""
 
+import gc
 import importlib
 import os
 
@@ -19,8 +20,21 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if INTERPRETED:
         importlib.import_module("interpreter_shims")
+        importlib.import_module("interpreter_caches")
         config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning")  # numpy's, about inf and NaN
         config.addinivalue_line("filterwarnings", "ignore:Conversion of an array:DeprecationWarning")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays, so no collection of garbage need visit it: that took a tenth of the time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(50_000)
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

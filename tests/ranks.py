@@ -146,9 +146,11 @@ def _serve(pipe, rank, world, backend, folder):
     faulthandler.register(signal.SIGUSR1, stack)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
     gc.freeze()  # or each collection would visit, and so copy, all that the server has imported
+    gc.set_threshold(50_000)
     torch.set_num_threads(1)
     if _INTERPRETED:
         importlib.import_module("interpreter_shims")
+        importlib.import_module("interpreter_caches")
     if _GPU:
         torch.cuda.set_device(0)
     dist.init_process_group(backend, init_method=Path(folder, "store").as_uri(), rank=rank, world_size=world)
