@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from anymoe.ops.backend import forget_plans
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 GPU = torch.cuda.is_available() and not INTERPRETED
+CHECKER = Path(__file__).parent / "check"
 
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="also run the sweeps, and the tests that download")
+    parser.addoption("--part", choices=["checker", "rest"], help="only the tests in tests/check, or only the others")
 
 
 def pytest_configure(config):
@@ -37,10 +40,18 @@ def pytest_collection():
         gc.enable()
 
 
+def in_part(path, config):
+    return config.getoption("--part") in (None, "checker" if CHECKER in path.parents else "rest")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.suffix == ".py" and not in_part(collection_path, config) else None
+
+
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
         swept = any(map(item.get_closest_marker, ("exhaustive", "hub"))) and not config.getoption("--exhaustive")
-        return not swept and ("device" in item.fixturenames or not INTERPRETED)
+        return in_part(item.path, config) and not swept and ("device" in item.fixturenames or not INTERPRETED)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from anymoe.catalog.operators import OPERATORS
+from anymoe.formats.codes import FORMATS
 from anymoe.shapes import PRESETS
 from calls import LAYOUTS, moved, with_layouts
 from reference import assert_matches_reference, assert_same_bits, poisoned, results
@@ -18,8 +19,15 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 MAIN = ["route", "grouped_mm", "experts", "experts_adapted", "experts_nvfp4_decode", "experts_fp8", "add_rms_norm"]
 
 
-def slow(*by_default):
-    names = [pytest.param(name, marks=[] if name in by_default else pytest.mark.exhaustive) for name in OPERATORS]
+def slow(*by_default, wiring=False):
+    """`wiring` marks a contract of the code around the kernels. Every entry meets it on the PyTorch path, so the slow
+    interpreter leaves out those that differ from one of NVFP4's only in their format."""
+
+    def has_twin(name):
+        return any(name != (twin := name.replace(format, "nvfp4")) and twin in OPERATORS for format in FORMATS)
+
+    names = [name for name in OPERATORS if not (wiring and INTERPRETED and has_twin(name))]
+    names = [pytest.param(name, marks=[] if name in by_default else pytest.mark.exhaustive) for name in names]
     return pytest.mark.parametrize("build", names, indirect=True)
 
 
@@ -68,7 +76,7 @@ def test_same_bits_every_run(build, device):
     assert_same_bits(first, results(call))
 
 
-@slow(*["experts"] if INTERPRETED else MAIN)
+@slow(*["experts"] if INTERPRETED else MAIN, wiring=True)
 def test_opcheck(build):
     """Every custom operator that the call reaches, backward included."""
     seen = {}
@@ -88,7 +96,7 @@ def test_opcheck(build):
         torch.library.opcheck(op, tree_map_only(torch.Tensor, torch.detach, args) if is_gradient else args)
 
 
-@slow(*["experts"] if INTERPRETED else MAIN)
+@slow(*["experts"] if INTERPRETED else MAIN, wiring=True)
 def test_one_compiled_graph_for_all_token_counts(build):
     torch.compiler.reset()
     function = build().func
@@ -119,7 +127,7 @@ def test_tensors_on_a_second_gpu(build):
     assert torch.cuda.current_device() == 0
 
 
-@slow(*MAIN)
+@slow(*MAIN, wiring=True)
 def test_activation_checkpointing(build):
     call = build()
     assert_same_bits(results(call), results(call, lambda *a, **k: checkpoint(call.func, *a, use_reentrant=False, **k)))

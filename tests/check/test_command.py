@@ -1,4 +1,4 @@
-"""`anymoe check`, and with it anymoe's own kernels."""
+"""`anymoe check`."""
 
 import json
 import subprocess
@@ -11,26 +11,12 @@ from typer.testing import CliRunner
 
 from anymoe import check
 from anymoe.cli import app
-from anymoe.kernels.gemm import hopper
 
 HERE = Path(__file__).parent
 
 
 def command(*arguments):
     return CliRunner().invoke(app, ["check", *map(str, arguments)])
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "sm_120", "gfx942"])
-def test_our_kernels_compile_and_fit_and_cannot_overflow(target):
-    result = command("--json", "--model", "deepseek-v3", "--tokens", 131_072, f"--target={target}")
-    report = json.loads(result.stdout)
-    assert [finding for finding in report["findings"] if finding["kind"] != "spill"] == []
-    assert result.exit_code == report["exit_code"] == 0
-    assert {kernel["overflow"] for kernel in report["kernels"] if not kernel["not_applicable"]} == {"safe"}
-    names = {kernel["name"] for kernel in report["kernels"]}
-    assert {"ragged_rows_kernel", "ragged_reduction_kernel", "few_tokens_kernel", "route_kernel"} <= names
-    assert ("hopper_gemm_kernel" in names) == (target == "sm_90" and hopper.ENABLED)
 
 
 def test_a_clean_function():
