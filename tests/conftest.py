@@ -83,3 +83,11 @@ def _no_earlier_plans():
     forget_plans()
     yield
     forget_plans()
+
+
+@pytest.fixture(autouse=True)
+def _no_large_garbage(request):
+    """Collections are rare here, and a cycle may hold a whole model."""
+    yield
+    if any(map(request.node.get_closest_marker, ("hub", "large"))):
+        gc.collect()
