@@ -25,7 +25,7 @@ class Room:
     @property
     def index(self) -> tuple[int, int]:
         """The most bytes and values in an index."""
-        return INDEX[0], min(INDEX[1], FIELDS + self._most)
+        return INDEX[0], min(INDEX[1], FIELDS + int(self._most))
 
     def take_header(self, path: str, size: int) -> None:
         """Before it is parsed."""

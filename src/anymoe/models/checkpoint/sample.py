@@ -30,8 +30,8 @@ def take_sample(entries: dict[str, Entry]) -> Sample:
             sample.entries[key] = entries[key]
     alike = defaultdict(list)
     for (layer, number), tensors in experts.items():
-        *form, keys = zip(*tensors, strict=True)
-        alike[layer, *form].append((int(number), keys))
+        parts, dtypes, shapes, keys = zip(*tensors, strict=True)
+        alike[layer, parts, dtypes, shapes].append((int(number), keys))
     for (layer, *_), group in alike.items():
         group.sort()
         sample.entries.update((key, entries[key]) for key in group[0][1] + group[-1][1])

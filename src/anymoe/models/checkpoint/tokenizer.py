@@ -45,12 +45,13 @@ def check_tokenizer(files: dict[str, Path]) -> None:
 def _check(content: dict[str, Any]) -> None:
     if not isinstance(model := content.get("model"), dict):
         raise ValueError("it has no model object, but must have one")
-    vocabulary, merges, added = model.get("vocab"), model.get("merges") or [], content.get("added_tokens") or []
+    vocabulary: Any = model.get("vocab")
+    merges, added = model.get("merges") or [], content.get("added_tokens") or []
     if len(vocabulary or ()) > TOKENS:
         raise ValueError(f"its vocab must have at most {TOKENS:,} tokens")
     if len(added) > ADDED_TOKENS or values_in(added) > 8 * ADDED_TOKENS:
         raise ValueError(f"it must add at most {ADDED_TOKENS:,} tokens")
-    rest = content | {"model": model | {"vocab": {}, "merges": []}, "added_tokens": []}
+    rest: dict[str, Any] = content | {"model": model | {"vocab": {}, "merges": []}, "added_tokens": []}
     if values_in(rest) > FIELDS:
         raise ValueError(f"it must have at most {FIELDS:,} values outside its tokens and merges")
     if isinstance(vocabulary, dict):
