@@ -72,7 +72,7 @@ def test_the_interpreter_is_a_fault(monkeypatch):
 
 def test_gpus_their_targets_and_peer_access(monkeypatch):
     def properties(index):
-        name, major, minor = [("RTX 5090", 12, 0), ("GB10", 12, 1), ("T4", 7, 5)][index]
+        name, major, minor = [("RTX 5090", 12, 0), ("Next", 13, 0), ("T4", 7, 5)][index]
         return types.SimpleNamespace(name=name, major=major, minor=minor, total_memory=32 * 2**30)
 
     monkeypatch.setattr(torch.version, "hip", None)
@@ -86,7 +86,7 @@ def test_gpus_their_targets_and_peer_access(monkeypatch):
     for line in (
         "0: RTX 5090, sm_120, 32 GiB",
         "0    -    yes  no",
-        "warning: GPU 1 is sm_121",
+        "warning: GPU 1 is sm_130",
         "fault: GPU 2 is sm_75",
     ):
         assert line in str(report)

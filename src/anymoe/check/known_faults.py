@@ -13,7 +13,7 @@ from anymoe.check.limits import Fault
 from anymoe.check.overflow import Place
 from anymoe.check.overflow.ir import Module, Operation, walk
 from anymoe.check.recording import Launch
-from anymoe.targets import Target
+from anymoe.targets import Target, release
 
 Places = Iterator[Place | None]  # None stands for the kernel as a whole
 
@@ -31,7 +31,7 @@ class KnownFault:
 
 
 def known_faults(built: Compiled, launch: Launch, target: Target) -> Iterator[tuple[Fault, Place | None]]:
-    version = tuple(int(part) for part in triton.__version__.split(".")[:2])
+    version = release(triton.__version__)
     for fault in KNOWN_FAULTS:
         if target.name in fault.targets and (fault.mended_in is None or version < fault.mended_in):
             for place in fault.find(built, launch):
@@ -133,7 +133,7 @@ KNOWN_FAULTS = (
     ),
     KnownFault(
         "small-descriptor",
-        ("sm_100", "sm_103", "sm_120"),
+        ("sm_100", "sm_103", "sm_110", "sm_120", "sm_121"),
         None,
         "github.com/triton-lang/triton/issues/10442 and 11011",
         _small_descriptors,
@@ -142,7 +142,7 @@ KNOWN_FAULTS = (
     ),
     KnownFault(
         "chained-dots",
-        ("sm_100", "sm_103"),
+        ("sm_100", "sm_103", "sm_110"),
         (3, 9),
         "github.com/triton-lang/triton/issues/10821",
         _chains_across_stages,

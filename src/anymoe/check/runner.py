@@ -49,7 +49,7 @@ def run(
         function: takes the device to make its tensors on. It runs in another process, so it must be defined at the top
             level of a module, or be a `functools.partial` of such a function. May also be "FILE.py:FUNCTION", or the
             path of a file that `torch.compile` wrote.
-        targets: architectures ("sm_120") or products ("mi300x"); all by default.
+        targets: architectures ("sm_120") or products ("mi300x"); by default all that the installed Triton knows.
         strict: makes warnings errors.
         timeout: seconds allowed for the function, and for each compilation and analysis.
         overflow_only: skips the compiler, and with it every finding that needs the compiled kernel.
@@ -83,7 +83,7 @@ def run_with_progress(
     if find_spec("triton") is None:
         raise ValueError("the checker needs Triton: pip install triton")
 
-    report, left = Report("unknown", names, overflow_only=overflow_only), list(names)
+    report, left = Report("unknown", list(names), overflow_only=overflow_only), list(names)
     with tempfile.TemporaryDirectory(prefix="anymoe-check-", ignore_cleanup_errors=True) as folder:
         log = Path(folder, "output.txt")
         for message in _converse(subject, names, settings, log):
@@ -92,6 +92,12 @@ def run_with_progress(
                     report.triton_version = version
                 case ("progress", target, share):
                     progress(target, (names.index(target) + share) / len(names))
+                case ("unsupported", target, cause):
+                    left.remove(target)
+                    if targets is None:
+                        report.targets.remove(target)
+                    else:
+                        report.findings.append(Finding("unchecked", "compile", target, None, f"{cause}."))
                 case ("result", target, kernels, findings):
                     left.remove(target)
                     report.kernels += kernels

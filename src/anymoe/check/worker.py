@@ -44,6 +44,9 @@ def serve(connection: Connection) -> None:
 
 
 def _check(subject: Subject, target: Target, settings: recording.Settings, connection: Connection) -> None:
+    if cause := target.too_old(triton.__version__):
+        connection.send(("unsupported", target.name, cause))
+        return
     connection.send(("progress", target.name, 0))
     recorded = recording.Recording(target, settings)
     intercept(recorded)

@@ -3,14 +3,13 @@
 import importlib
 import os
 import platform
-import re
 import shutil
 from importlib import metadata
 
 import torch
 
 from anymoe.doctor.report import Report, summary
-from anymoe.targets import TARGETS
+from anymoe.targets import TARGETS, release
 
 _OLDEST = {"torch": (2, 11), "triton": (3, 6), "transformers": (5, 17)}
 _GET_TORCH = "Install a build of PyTorch for this GPU, as chosen at pytorch.org/get-started."
@@ -38,7 +37,7 @@ def add_versions(report: Report) -> None:
         "rocm": torch.version.hip,
     }
     for name, oldest in _OLDEST.items():
-        if (version := report.versions[name]) and tuple(map(int, re.findall(r"\d+", version)[:2])) < oldest:
+        if (version := report.versions[name]) and release(version) < oldest:
             needed = ".".join(map(str, oldest))
             report.fault(f"{name} is {version}, but must be {needed} or later", f"Upgrade {name}.")
     if failure and torch.cuda.is_available():
@@ -69,6 +68,8 @@ def add_gpus(report: Report) -> None:
                 f"GPU {index} is {target}, which anymoe has no tiles for",
                 "It gets cautious ones. Trust the self-test for its results, and `anymoe bench` for its speed.",
             )
+        elif (triton := report.versions.get("triton")) and (cause := TARGETS[target].too_old(triton)):
+            report.fault(f"{cause}, which GPU {index} is", "Upgrade PyTorch, which brings a newer Triton.")
     report.peer_access = [
         [i == j or torch.cuda.can_device_access_peer(i, j) for j in range(count)] for i in range(count)
     ]

@@ -12,7 +12,7 @@ import triton
 from anymoe.kernels.addressing import INTERPRETED
 from anymoe.kernels.launch import setting
 from anymoe.operands import DIALECTS
-from anymoe.targets import TARGETS, Target
+from anymoe.targets import TARGETS, Target, unlisted
 
 # So few processors that the persistent loops of small problems go round.
 _INTERPRETER = dataclasses.replace(TARGETS["sm_90"], processors=3)
@@ -25,16 +25,10 @@ def _describe(driver: Any, device: int) -> Target:
     limits = driver.utils.get_device_properties(device)
     name = f"sm_{found.arch}" if found.backend == "cuda" else str(found.arch)
     if name in TARGETS:
+        if cause := TARGETS[name].too_old(triton.__version__):
+            raise RuntimeError(f"{cause}, which this GPU is. Upgrade PyTorch, which brings a newer Triton")
         return dataclasses.replace(TARGETS[name], processors=limits["multiprocessor_count"])
-    capability = found.arch if found.backend == "cuda" else 0
-    return Target(
-        name,
-        limits["max_shared_mem"],
-        limits["multiprocessor_count"],
-        warp_size=found.warp_size,
-        tf32=capability >= 80,
-        fp8="e4m3fn" if capability >= 89 else None,
-    )
+    return unlisted(name, limits["max_shared_mem"], limits["multiprocessor_count"], found.warp_size)
 
 
 def _assumption() -> Target | None:
@@ -68,8 +62,8 @@ def fp8_dtypes() -> list[torch.dtype]:
     """The FP8 types that this back end takes, its default first."""
     target = current_target()
     if target.fp8 is None:
-        able = ", ".join(name for name, other in TARGETS.items() if other.fp8)
-        raise ValueError(f"this GPU is {target.name}, which has no FP8 matrix units; FP8 needs one of {able}")
+        able = "sm_89, gfx942 or gfx1200, or a later GPU of the same line"
+        raise ValueError(f"this GPU is {target.name}, which has no FP8 matrix units; FP8 needs {able}")
     return [DIALECTS[target.fp8]]
 
 
