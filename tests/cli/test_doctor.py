@@ -57,7 +57,7 @@ def test_a_known_error_gets_its_remedy(monkeypatch):
     def fail(*_):
         raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
 
-    monkeypatch.setattr(self_test, "_test", fail)
+    monkeypatch.setattr(self_test, "examine_operator", fail)
     code, text = run()
     assert code == 1
     assert "CUDA 12.8" in text

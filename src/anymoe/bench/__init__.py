@@ -1,1 +1,1 @@
-"""Timing `anymoe.experts` beside other implementations, on the machine at hand."""
+"""Timing operators and tiles on the machine at hand, beside other implementations."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from anymoe.catalog.operators import Call
+from anymoe.private.torch import tree_leaves
 
 Implementation = Callable[..., Tensor]
 Work = Callable[[], Any]
@@ -62,6 +63,22 @@ def training_step(function: Implementation, call: Call, upstream: Tensor) -> Cal
         return [y.detach(), *torch.autograd.grad(y, leaves, upstream)]
 
     return step
+
+
+def forward_and_backward(call: Call) -> Callable[[], list[Tensor]]:
+    """Runs any call of the table, and returns its results and every gradient."""
+    leaves = [value for value in tree_leaves((call.args, call.keywords)) if getattr(value, "requires_grad", False)]
+    upstream: list[Tensor] = []
+
+    def work() -> list[Tensor]:
+        outputs = tree_leaves(call())
+        roots = [output for output in outputs if output.requires_grad]
+        if not upstream:
+            upstream.extend(map(torch.randn_like, roots))
+        gradients = torch.autograd.grad(roots, leaves, upstream) if roots else ()
+        return [*(output.detach() for output in outputs), *gradients]
+
+    return work
 
 
 def worst_row(got: Tensor, expected: Tensor) -> float:

@@ -2,8 +2,11 @@
 
 import dataclasses
 import json
+import statistics
 from dataclasses import dataclass, field
 from typing import Any
+
+NOT_RUN = "not run"
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Report:
     peer_access: list[list[bool]] = field(default_factory=list)
     self_test: dict[str, dict[str, str]] = field(default_factory=dict)  # by device, then by operator
     distributed: dict[str, Any] | None = None
+    survey: dict[str, Any] | None = None
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -45,6 +49,8 @@ class Report:
             ] or ["none: anymoe runs its plain PyTorch path. `anymoe check` tells whether its kernels fit a GPU."],
             "Peer access, from row to column": _matrix(self.peer_access) if len(self.peer_access) > 1 else [],
             "Self-test": [line for device, results in self.self_test.items() for line in _tested(device, results)],
+            "Times, ms": _times(self.survey["times"]) if self.survey else [],
+            "Tiles (rows, cols, depth, warps, stages), ms": _tiles(self.survey["tiles"]) if self.survey else [],
             "Ranks": _job(self.distributed) if self.distributed else [],
         }  # fmt: skip
         blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
@@ -65,8 +71,29 @@ def _matrix(access: list[list[bool]]) -> list[str]:
 
 
 def _tested(device: str, results: dict[str, str]) -> list[str]:
-    others = [f"  {name}: {result}" for name, result in results.items() if result != "ok"]
-    return [f"{device}: {len(results) - len(others)} of {len(results)} operators ok", *others]
+    others = [f"  {name}: {result}" for name, result in results.items() if result not in ("ok", NOT_RUN)]
+    return [f"{device}: {list(results.values()).count('ok')} of {len(results)} operators ok", *others]
+
+
+def _times(times: dict[str, dict[str, Any]]) -> list[str]:
+    lines = [
+        f"{name:32}{x['ms']:9.3f}{x['pytorch_ms']:9.3f}{x['pytorch_ms'] / x['ms']:7.2f}x  {x['pytorch']}"
+        for name, x in times.items()
+        if "ms" in x
+    ]
+    return lines and [f"{'':32}{'anymoe':>9}{'PyTorch':>9}", *lines]
+
+
+def _tiles(tiles: dict[str, list[dict[str, Any]]]) -> list[str]:
+    """The three fastest of each kind, and the present one, which is listed first."""
+    lines = []
+    for kind, entries in tiles.items():
+        timed = sorted((x for x in entries if x["result"] == "ok"), key=lambda x: statistics.geometric_mean(x["ms"]))
+        for rank, x in enumerate(timed):
+            if rank < 3 or x is entries[0]:
+                figures = "".join(f"{ms:9.3f}" for ms in x["ms"])
+                lines.append(f"{kind:10}{tuple(x['tile'])!s:22}{figures}{'  present' * (x is entries[0])}")
+    return lines
 
 
 def _job(job: dict[str, Any]) -> list[str]:

@@ -31,25 +31,38 @@ def add_self_test(report: Report, device: torch.device, progress: Callable[[str]
     if os.environ.get("TRITON_INTERPRET") == "1":  # a fault already, and it leaves no PyTorch path to compare with
         return
     results = report.self_test[str(device)] = {}
-    failed: dict[str, list[str]] = {}
+    causes = {}
     for name, operator in OPERATORS.items():
         progress(f"testing {name} on {device}")
         try:
             with torch.accelerator.device_index(device.index):
-                results[name] = _test(operator, device)
+                results[name] = examine_operator(operator, device)
         except Exception as error:
-            results[name] = f"failed: {summary(error)}"
-            failed.setdefault(next(text for phrase, text in _REMEDIES.items() if phrase in str(error)), []).append(name)
+            results[name], causes[name] = f"failed: {summary(error)}", str(error)
+    add_faults(report, device, causes)
+
+
+def add_faults(report: Report, device: torch.device, causes: dict[str, str]) -> None:
+    """One for each remedy. `causes` has the whole error of each operator that failed."""
+    failed: dict[str, list[str]] = {}
+    for name, cause in causes.items():
+        failed.setdefault(next(text for phrase, text in _REMEDIES.items() if phrase in cause), []).append(name)
     for remedy, names in failed.items():
-        report.fault(f"{', '.join(names)} on {device} {results[names[0]]}", remedy)
+        report.fault(f"{', '.join(names)} on {device} {report.self_test[str(device)][names[0]]}", remedy)
 
 
-def _test(operator: Operator, device: torch.device) -> str:
-    if device.type != "cpu":
-        from anymoe.kernels.device import current_target
+def refusal(operator: Operator, device: torch.device) -> str | None:
+    if device.type == "cpu":
+        return None
+    from anymoe.kernels.device import current_target
 
-        if reason := operator.refuses(current_target()):
-            return f"not applicable: {reason}"
+    return (reason := operator.refuses(current_target())) and f"not applicable: {reason}"
+
+
+def examine_operator(operator: Operator, device: torch.device) -> str:
+    """Says "ok" or "not applicable: ...", or raises."""
+    if cause := refusal(operator, device):
+        return cause
     torch.manual_seed(0)
     call = operator.build(_SHAPE, _TOKENS, torch.bfloat16, device)
     got = _results(call, lambda value: value)
