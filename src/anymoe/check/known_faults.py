@@ -111,6 +111,16 @@ def _pending_registers(built: Compiled, launch: Launch) -> Places:
                 yield built.gpu_module.source(op.location)
 
 
+def _masked_direct_loads(built: Compiled, launch: Launch) -> Places:
+    """Copies into shared memory by 64-bit addresses, under a mask that may differ between lanes."""
+    operations = list(built.gpu_module.operations())
+    uniform = {op.results[0] for op in operations if op.name == "tt.splat"}
+    for op in operations if "global_load_lds" in built.assembly else ():
+        mask = re.search(r" mask (%[\w.$#-]+)", op.text)
+        if op.name == "ttg.async_copy_global_to_local" and mask and mask[1] not in uniform:
+            yield built.gpu_module.source(op.location)
+
+
 KNOWN_FAULTS = (
     KnownFault(
         "short-fp8-sum",
@@ -130,6 +140,15 @@ KNOWN_FAULTS = (
         _early_clocks,
         "The clock may be used before it has arrived: `memrealtime` waits on `vmcnt`, but the value returns under "
         "`lgkmcnt`. Use inline assembly in which `s_waitcnt lgkmcnt(0)` follows `s_memrealtime`.",
+    ),
+    KnownFault(
+        "masked-direct-load",
+        ("gfx950",),
+        (3, 9),
+        "github.com/facebookexperimental/triton/pull/2902",
+        _masked_direct_loads,
+        "A masked load goes straight into shared memory by 64-bit addresses, as from a tensor of 2 GiB or more, which "
+        "this Triton's LLVM can get wrong. Set TRITON_HIP_USE_ASYNC_COPY=0, or use Triton 3.9.",
     ),
     KnownFault(
         "small-descriptor",

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.language.target_info import current_target
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 
 from anymoe.targets import Target
@@ -73,9 +74,19 @@ def span(block, SIZE: tl.constexpr):
     return at(block, SIZE) + tl.arange(0, SIZE)
 
 
+@triton.constexpr_function
+def _widens(dtype: tl.dtype) -> bool:
+    """Whether a product must run in fp32.
+
+    The interpreter would multiply the bit patterns of bf16 values as integers. gfx90a's matrix units take fp16 values
+    under 6e-5 for zero, and most gradients are that small.
+    """
+    return INTERPRETED.value or (dtype == tl.float16 and current_target().arch == "gfx90a")
+
+
 @triton.jit
 def dot(a, b, total, PRECISION: tl.constexpr):
-    if INTERPRETED:  # it would multiply the bit patterns of bf16 values as integers
+    if _widens(a.dtype):
         a, b = a.to(tl.float32), b.to(tl.float32)
     if PRECISION == "promoted":  # FP8 alone: add each step's sum in fp32, outside the tensor cores
         total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])

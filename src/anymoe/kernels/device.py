@@ -12,11 +12,18 @@ import triton
 from anymoe.kernels.addressing import INTERPRETED
 from anymoe.kernels.launch import setting
 from anymoe.operands import DIALECTS
-from anymoe.targets import TARGETS, Target, unlisted
+from anymoe.targets import TARGETS, Target, release, unlisted
 
 # So few processors that the persistent loops of small problems go round.
 _INTERPRETER = dataclasses.replace(TARGETS["sm_90"], processors=3)
 _assumed: list[Target] = []  # shared by all threads, since autograd launches from its own
+
+
+def _load_through_registers() -> None:
+    """Triton 3.8 pipelines gfx950's loads straight into shared memory, and its LLVM can get the masked ones wrong past
+    2 GiB (llvm-project#203770). Only the whole process can be switched to the pipeline of the releases before."""
+    if release(triton.__version__) == (3, 8) and triton.knobs.amd.use_async_copy is None:
+        triton.knobs.amd.use_async_copy = False
 
 
 @functools.cache
@@ -24,6 +31,8 @@ def _describe(driver: Any, device: int) -> Target:
     found = driver.get_current_target()
     limits = driver.utils.get_device_properties(device)
     name = f"sm_{found.arch}" if found.backend == "cuda" else str(found.arch)
+    if name == "gfx950":
+        _load_through_registers()
     if name in TARGETS:
         if cause := TARGETS[name].too_old(triton.__version__):
             raise RuntimeError(f"{cause}, which this GPU is. Upgrade PyTorch, which brings a newer Triton")
