@@ -57,7 +57,7 @@ def impersonate(target: Target) -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _always(answer))
-    index, context = torch.Tensor.get_device, torch.utils._device.DeviceContext
+    index, context, module = torch.Tensor.get_device, torch.utils._device.DeviceContext, torch.get_device_module
     torch.utils._device._device_constructors()  # it remembers them, and must do so before some are replaced
     patches: list[tuple[object, str, object]] = [
         (torch.cuda, "device", _NoGuard),
@@ -65,8 +65,13 @@ def impersonate(target: Target) -> None:
         (torch.version, "cuda", (torch.version.cuda or "12.8") if target.backend == "cuda" else None),
         (torch.version, "hip", (torch.version.hip or "7.0.0") if target.backend == "hip" else None),
         (torch.Tensor, "is_cuda", property(lambda tensor: tensor.is_meta)),
-        (torch.Tensor, "is_meta", _disguised("is_meta", True, False)),
-        (torch.Tensor, "device", _disguised("device", DEVICE, GPU)),
+        (torch.Tensor, "is_meta", _disguised(torch.Tensor.is_meta, True, False)),
+        *((owner, "device", _disguised(owner.device, DEVICE, GPU)) for owner in (torch.Tensor, torch.UntypedStorage)),
+        (torch.Tensor, "type", _named_as_cuda(torch.Tensor.type)),
+        (torch.accelerator, "is_available", _always(True)),
+        (torch.accelerator, "device_count", _always(1)),
+        (torch.accelerator, "current_accelerator", _always(torch.device("cuda"))),
+        (torch, "get_device_module", lambda device=None: module(device or GPU)),
         (torch.Tensor, "get_device", lambda tensor: 0 if tensor.is_meta else index(tensor)),
         (torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.to(DEVICE)),
         # These reach for the device before any dispatch mode is asked.
@@ -80,9 +85,8 @@ def impersonate(target: Target) -> None:
         setattr(owner, name, replacement)
 
 
-def _disguised(name: str, of_meta: object, of_gpu: object) -> property:
+def _disguised(real: Any, of_meta: object, of_gpu: object) -> property:
     """An attribute of tensors by which a launcher could tell that it is not on a GPU, and take another branch."""
-    real = getattr(torch.Tensor, name)
 
     def get(tensor: torch.Tensor) -> Any:
         value = real.__get__(tensor)
@@ -91,6 +95,14 @@ def _disguised(name: str, of_meta: object, of_gpu: object) -> property:
         )
 
     return property(get)
+
+
+def _named_as_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return result.replace(".meta.", ".cuda.") if isinstance(result, str) else result
+
+    return call
 
 
 def _redirected(function: Callable[..., Any]) -> Callable[..., Any]:

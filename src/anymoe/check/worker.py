@@ -54,7 +54,7 @@ def _check(subject: Subject, target: Target, settings: recording.Settings, conne
     stopped = _record(subject, recorded, guess=1)
     if recorded.host_reads:  # a launch that comes out the same under another guess does not depend on it
         calls, recorded.calls = recorded.calls, {}
-        _record(subject, recorded, guess=1000)
+        _record(subject, recorded, guess=100_003)  # so large that rounding up does not make the two alike
         recorded.guessed = {launch for call in calls if call not in recorded.calls for launch in call}
         recorded.calls = calls
     if not stopped and not recorded.calls and not recording.refusals:

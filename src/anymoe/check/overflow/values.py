@@ -30,16 +30,16 @@ def compute(graph: Graph, op: Operation, args: list[Value], context: Context, pl
         )
         if build:
             return [Value(kinds[0], build)]
-    return [unmodelled(graph, kind, args, context, place) for kind in kinds]
+    sources = [] if op.name in _FROM_MEMORY else args  # an address is a site of its own, under its mask
+    return [unmodelled(graph, kind, sources, context, place) for kind in kinds]
 
 
 def unmodelled(graph: Graph, kind: Type, args: list[Value], context: Context, place: Place | None) -> Value:
-    """Any value of its type. Its integer operands count as read."""
-    integers = [arg for arg in args if arg.type.bits or arg.type.pointee]
-    op = "opaque" if len(integers) == len(args) else "computed"
+    """Any value of its type. Its integer operands count as read, and so do those that its floats were made from."""
+    op = "opaque" if all(arg.type.bits or arg.type.pointee for arg in args) else "computed"
 
     def operands() -> list[Node]:
-        return [graph.read(arg.at(graph.lanes(arg.type.shape)), arg.type.bits, place) for arg in integers]
+        return [graph.read(arg.at(graph.lanes(arg.type.shape)), arg.type.bits, place) for arg in args]
 
     return Value(kind, lambda _: graph.variable(op, context, operands, limits(kind.bits) if kind.bits else ANY))
 
