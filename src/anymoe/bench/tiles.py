@@ -26,7 +26,7 @@ PROBLEMS: dict[str, list[Problem]] = {
     "gemm": [("experts", Shape(2048, 768, 32, 8), 4096), ("experts", Shape(7168, 2048, 8, 4), 4096)],
     "few_rows": [("experts_prefill", Shape(2048, 768, 128, 8), tokens) for tokens in (16, 64)],
 }
-_CHOICES = {
+_CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "gemm": {"rows": (64, 128, 256), "cols": (64, 128, 256), "depth": (32, 64), "warps": (4, 8), "stages": (2, 3, 4)},
     "few_rows": {"cols": (32, 64, 128), "depth": (64, 128, 256), "stages": (2, 3, 4)},
 }
