@@ -80,6 +80,7 @@ def test_a_report_that_runs_out_of_time_says_what_it_lacks(monkeypatch, tmp_path
     assert tested == dict.fromkeys(OPERATORS, "not run")
     assert f"0 of {len(OPERATORS)} operators ok" in done.stdout
     assert "tests and timings were not run" in done.stdout
+    assert "not every operator was tested" in done.stdout
 
 
 @pytest.mark.exhaustive

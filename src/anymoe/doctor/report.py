@@ -56,7 +56,9 @@ class Report:
         blocks = ["\n  ".join([title, *lines]) for title, lines in sections.items() if lines]
         blocks += [f"{found.severity}: {found.problem}\n  {found.remedy}" for found in self.findings]
         faults = sum(finding.severity == "fault" for finding in self.findings)
-        return "\n\n".join([*blocks, f"Found {faults} fault{'s' * (faults > 1)}." if faults else "No fault found."])
+        partly = any(NOT_RUN in results.values() for results in self.self_test.values())
+        sound = "No fault found, but not every operator was tested." if partly else "No fault found."
+        return "\n\n".join([*blocks, f"Found {faults} fault{'s' * (faults > 1)}." if faults else sound])
 
 
 def summary(error: BaseException) -> str:

@@ -11,6 +11,7 @@ import itertools
 import math
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,13 +36,13 @@ _TIMED = {"cuda": (Shape(2048, 768, 32, 8), 4096), "cpu": (Shape(64, 32, 4, 2), 
 
 
 class Effort(NamedTuple):
-    tests_end: float  # seconds after the start
-    timing_ends: float
+    timing_starts: float  # seconds after the start, if the tests are done by then
+    end: float
     duration_ms: int  # of one timing
     problems: int | None  # for each tile
 
 
-FULL, QUICK = Effort(math.inf, math.inf, 200, None), Effort(38, 51, 20, 1)
+FULL, QUICK = Effort(math.inf, math.inf, 200, None), Effort(40, 54, 20, 1)
 
 
 def _warm_up(device: torch.device) -> None:
@@ -118,7 +119,6 @@ class Survey:
             try:
                 for worker in (timer, *workers):
                     worker.start()
-                self._find_tiles(timer)
                 compiled = self._test(workers)
                 stop_all(workers)
                 self._time(compiled, timer)
@@ -129,34 +129,39 @@ class Survey:
     def _job(self, function: Callable[..., Any], *arguments: Any) -> Job:
         return functools.partial(_on, self.device, function, *arguments)
 
-    def _results(self, jobs: Jobs, workers: list[Worker], end: float) -> Iterator[tuple[Any, Any]]:
+    def _results(self, jobs: Jobs, workers: list[Worker]) -> Iterator[tuple[Any, Any]]:
         """A failure comes as "failed: ...". Each is saved when the caller has noted it."""
-        for count, (key, result) in enumerate(run_jobs(jobs, workers, _PATIENCE, self.start + end), 1):
+        for count, (key, result) in enumerate(run_jobs(jobs, workers, _PATIENCE, self.start + self.effort.end), 1):
             yield key, f"failed: {anonymous(result.cause)}" if isinstance(result, Failure) else result
             self.progress(f"{count} of {len(jobs)}: {' '.join(map(str, key))}")
             self._save()
 
-    def _find_tiles(self, worker: Worker) -> None:
-        """If Triton cannot even describe the GPU, every operator's test will say why."""
-        for _, found in self._results({("finding tiles",): self._job(_searches)}, [worker], self.effort.tests_end):
-            for field, (tiles, problems) in found.items() if isinstance(found, dict) else ():
-                self.problems[field] = problems[: self.effort.problems]
-                self.tiles |= {(field, tile): {"tile": tile, "result": NOT_RUN} for tile in tiles}
-
     def _test(self, workers: list[Worker]) -> set[Any]:
         """Returns the operators and tiles that are ready to be timed."""
-        tests: Jobs = {("test", name): self._job(_examine, name) for name in OPERATORS}
-        sizes, ready = _TIMED[self.device.type], set()
-        operators: Jobs = {("compile", name): self._job(_compile, name, *sizes) for name in OPERATORS}
-        tiles: Jobs = {("try", key): self._job(_tile, "try_tile", *key, self.problems[key[0]]) for key in self.tiles}
-        for (kind, key), result in self._results(tests | _mixed(operators, tiles), workers, self.effort.tests_end):
-            if kind == "test":
+        jobs: Jobs = {("find", "tiles"): self._job(_searches)}
+        jobs |= {("test", name): self._job(_examine, name) for name in OPERATORS}
+        ready = set()
+        for (kind, key), result in self._results(jobs, workers):
+            if kind == "find":  # if Triton cannot even describe the GPU, every operator's test will say why
+                jobs |= self._preparations(result if isinstance(result, dict) else {})
+            elif kind == "test":
                 self.tested[key] = result
             elif result == "ok":
                 ready.add(key)
             else:
                 (self.times if kind == "compile" else self.tiles)[key]["result"] = result
+            if time.monotonic() > self.start + self.effort.timing_starts and NOT_RUN not in self.tested.values():
+                break
         return ready
+
+    def _preparations(self, searches: dict[str, Any]) -> Jobs:
+        for field, (candidates, problems) in searches.items():
+            self.problems[field] = problems[: self.effort.problems]
+            self.tiles |= {(field, tile): {"tile": tile, "result": NOT_RUN} for tile in candidates}
+        sizes = _TIMED[self.device.type]
+        operators: Jobs = {("compile", name): self._job(_compile, name, *sizes) for name in OPERATORS}
+        tiles: Jobs = {("try", key): self._job(_tile, "try_tile", *key, self.problems[key[0]]) for key in self.tiles}
+        return _mixed(operators, tiles)
 
     def _time(self, ready: set[Any], timer: Worker) -> None:
         sizes, ms = _TIMED[self.device.type], self.effort.duration_ms
@@ -171,7 +176,7 @@ class Survey:
         tiles: Jobs = {
             ("time", key, turn): self._job(_tile, "time_tile", *key, self.problems[key[0]], ms) for key, turn in turns
         }
-        for (_, key, _), result in self._results(_mixed(operators, tiles), [timer], self.effort.timing_ends):
+        for (_, key, _), result in self._results(_mixed(operators, tiles), [timer]):
             entry = self.times[key] if key in self.times else self.tiles[key]
             if isinstance(result, str):
                 entry["result"] = result
@@ -188,7 +193,8 @@ class Survey:
         shape, tokens = _TIMED[self.device.type]
         sizes = {name: getattr(shape, name) for name in ("hidden", "intermediate", "experts", "top_k")}
         tiles = {field: [entry for key, entry in self.tiles.items() if key[0] == field] for field in self.problems}
-        report.survey = {**sizes, "tokens": tokens, "times": self.times, "tiles": tiles}
+        seconds = round(time.monotonic() - self.start)
+        report.survey = {"seconds": seconds, **sizes, "tokens": tokens, "times": self.times, "tiles": tiles}
         entries = {f"{name} at {tokens} tokens": entry for name, entry in self.times.items()}
         entries |= {f"the {field} tile {tuple(tile)}": entry for (field, tile), entry in self.tiles.items()}
         for name, entry in entries.items():

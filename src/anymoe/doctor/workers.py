@@ -5,7 +5,6 @@ import math
 import multiprocessing
 import signal
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
@@ -87,13 +86,17 @@ def stop_all(workers: list[Worker]) -> None:
 def run_jobs(
     jobs: Mapping[Key, Job], workers: list[Worker], patience: float, deadline: float = math.inf
 ) -> Iterator[tuple[Key, Any]]:
-    """Yields each result or `Failure` as it comes. Jobs that have not ended by the monotonic deadline yield nothing."""
-    todo = deque(jobs.items())
+    """Yields each result or `Failure` as it comes. The caller may add jobs meanwhile.
+
+    Jobs that have not ended by the deadline, which is on the monotonic clock, yield nothing.
+    """
+    started = 0
     busy: dict[Worker, tuple[Key, float]] = {}
     try:
-        while (todo or busy) and time.monotonic() < deadline:
-            for worker in [worker for worker in workers if worker not in busy][: len(todo)]:
-                key, job = todo.popleft()
+        while (started < len(jobs) or busy) and time.monotonic() < deadline:
+            idle = [worker for worker in workers if worker not in busy]
+            for worker, (key, job) in zip(idle, list(jobs.items())[started:], strict=False):
+                started += 1
                 connection = worker.start()
                 with contextlib.suppress(ConnectionError):  # it has died, which `receive` tells
                     connection.send(job)
