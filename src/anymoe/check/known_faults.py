@@ -13,7 +13,7 @@ from anymoe.check.limits import Fault
 from anymoe.check.overflow import Place
 from anymoe.check.overflow.ir import Module, Operation, walk
 from anymoe.check.recording import Launch
-from anymoe.targets import Target
+from anymoe.targets import Target, release
 
 Places = Iterator[Place | None]  # None stands for the kernel as a whole
 
@@ -31,7 +31,7 @@ class KnownFault:
 
 
 def known_faults(built: Compiled, launch: Launch, target: Target) -> Iterator[tuple[Fault, Place | None]]:
-    version = tuple(int(part) for part in triton.__version__.split(".")[:2])
+    version = release(triton.__version__)
     for fault in KNOWN_FAULTS:
         if target.name in fault.targets and (fault.mended_in is None or version < fault.mended_in):
             for place in fault.find(built, launch):
@@ -111,6 +111,16 @@ def _pending_registers(built: Compiled, launch: Launch) -> Places:
                 yield built.gpu_module.source(op.location)
 
 
+def _masked_direct_loads(built: Compiled, launch: Launch) -> Places:
+    """Copies into shared memory by 64-bit addresses, under a mask that may differ between lanes."""
+    operations = list(built.gpu_module.operations())
+    uniform = {op.results[0] for op in operations if op.name == "tt.splat"}
+    for op in operations if "global_load_lds" in built.assembly else ():
+        mask = re.search(r" mask (%[\w.$#-]+)", op.text)
+        if op.name == "ttg.async_copy_global_to_local" and mask and mask[1] not in uniform:
+            yield built.gpu_module.source(op.location)
+
+
 KNOWN_FAULTS = (
     KnownFault(
         "short-fp8-sum",
@@ -132,8 +142,17 @@ KNOWN_FAULTS = (
         "`lgkmcnt`. Use inline assembly in which `s_waitcnt lgkmcnt(0)` follows `s_memrealtime`.",
     ),
     KnownFault(
+        "masked-direct-load",
+        ("gfx950",),
+        (3, 9),
+        "github.com/facebookexperimental/triton/pull/2902",
+        _masked_direct_loads,
+        "A masked load goes straight into shared memory by 64-bit addresses, as from a tensor of 2 GiB or more, which "
+        "this Triton's LLVM can get wrong. Set TRITON_HIP_USE_ASYNC_COPY=0, or use Triton 3.9.",
+    ),
+    KnownFault(
         "small-descriptor",
-        ("sm_100", "sm_103", "sm_120"),
+        ("sm_100", "sm_103", "sm_110", "sm_120", "sm_121"),
         None,
         "github.com/triton-lang/triton/issues/10442 and 11011",
         _small_descriptors,
@@ -142,7 +161,7 @@ KNOWN_FAULTS = (
     ),
     KnownFault(
         "chained-dots",
-        ("sm_100", "sm_103"),
+        ("sm_100", "sm_103", "sm_110"),
         (3, 9),
         "github.com/triton-lang/triton/issues/10821",
         _chains_across_stages,

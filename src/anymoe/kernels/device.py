@@ -12,11 +12,18 @@ import triton
 from anymoe.kernels.addressing import INTERPRETED
 from anymoe.kernels.launch import setting
 from anymoe.operands import DIALECTS
-from anymoe.targets import TARGETS, Target
+from anymoe.targets import TARGETS, Target, release, unlisted
 
 # So few processors that the persistent loops of small problems go round.
 _INTERPRETER = dataclasses.replace(TARGETS["sm_90"], processors=3)
 _assumed: list[Target] = []  # shared by all threads, since autograd launches from its own
+
+
+def _load_through_registers() -> None:
+    """Triton 3.8 pipelines gfx950's loads straight into shared memory, and its LLVM can get the masked ones wrong past
+    2 GiB (llvm-project#203770). Only the whole process can be switched to the pipeline of the releases before."""
+    if release(triton.__version__) == (3, 8) and triton.knobs.amd.use_async_copy is None:
+        triton.knobs.amd.use_async_copy = False
 
 
 @functools.cache
@@ -24,17 +31,13 @@ def _describe(driver: Any, device: int) -> Target:
     found = driver.get_current_target()
     limits = driver.utils.get_device_properties(device)
     name = f"sm_{found.arch}" if found.backend == "cuda" else str(found.arch)
+    if name == "gfx950":
+        _load_through_registers()
     if name in TARGETS:
+        if cause := TARGETS[name].too_old(triton.__version__):
+            raise RuntimeError(f"{cause}, which this GPU is. Upgrade PyTorch, which brings a newer Triton")
         return dataclasses.replace(TARGETS[name], processors=limits["multiprocessor_count"])
-    capability = found.arch if found.backend == "cuda" else 0
-    return Target(
-        name,
-        limits["max_shared_mem"],
-        limits["multiprocessor_count"],
-        warp_size=found.warp_size,
-        tf32=capability >= 80,
-        fp8="e4m3fn" if capability >= 89 else None,
-    )
+    return unlisted(name, limits["max_shared_mem"], limits["multiprocessor_count"], found.warp_size)
 
 
 def _assumption() -> Target | None:
@@ -68,8 +71,8 @@ def fp8_dtypes() -> list[torch.dtype]:
     """The FP8 types that this back end takes, its default first."""
     target = current_target()
     if target.fp8 is None:
-        able = ", ".join(name for name, other in TARGETS.items() if other.fp8)
-        raise ValueError(f"this GPU is {target.name}, which has no FP8 matrix units; FP8 needs one of {able}")
+        able = "sm_89, gfx942 or gfx1200, or a later GPU of the same line"
+        raise ValueError(f"this GPU is {target.name}, which has no FP8 matrix units; FP8 needs {able}")
     return [DIALECTS[target.fp8]]
 
 
