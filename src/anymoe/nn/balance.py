@@ -1,9 +1,12 @@
-"""How evenly the experts are loaded: counts, auxiliary losses and capacity. Nothing here waits for the device."""
+"""How evenly the experts are loaded: counts and auxiliary losses. Nothing here waits for the device."""
 
 import torch
 from torch import Tensor
 
+from anymoe.nn.logits import without_padding
 from anymoe.private.torch import in_backward, ordinary, watched
+
+BALANCES = ("batch", "sequence", "global", "first_choice", "load_importance")
 
 
 def count(ids: Tensor, num_experts: int) -> Tensor:
@@ -33,23 +36,39 @@ def _add_load(load: Tensor, ids: Tensor, may_skip: bool) -> None:
 _add_load_operator = torch.library.custom_op("anymoe::add_load", _add_load, mutates_args=["load"])
 
 
-def balance_loss(log_scores: Tensor, counts: Tensor) -> Tensor:
-    """The Switch Transformer's loss: E * sum(share of the choices * share of the score), which is 1 when even."""
-    tokens, num_experts = log_scores.shape
-    score_share = log_scores.softmax(-1).sum(0) / max(tokens, 1)
-    return num_experts * (counts / counts.sum().clamp(min=1) * score_share).sum()
+def real_tokens(logits: Tensor, mask: Tensor | None) -> Tensor | int:
+    """At least 1, to divide by."""
+    return max(logits.shape[0], 1) if mask is None else mask.sum().clamp(min=1)
 
 
-def z_loss(logits: Tensor) -> Tensor:
+def balance_loss(scores: Tensor, counts: Tensor, tokens: Tensor | int) -> Tensor:
+    """The Switch Transformer's loss: E * sum(share of the choices * share of the score), which is 1 when even.
+
+    Here and below, a token's scores add up to 1, and those of padding are 0.
+    """
+    return scores.shape[1] * (counts / counts.sum().clamp(min=1) * (scores.sum(0) / tokens)).sum()
+
+
+def sequence_loss(scores: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor:
+    """DeepSeek's: the mean of `balance_loss` over the sequences that have tokens. [B,S,E], [B,S,k] and [B,S]."""
+    sequences, length, num_experts = scores.shape
+    bins = ids.flatten(1).clamp(-1, num_experts) + 1
+    counts = bins.new_zeros(sequences, num_experts + 2).scatter_add_(1, bins, torch.ones_like(bins))[:, 1:-1]
+    lengths = bins.new_full((sequences,), length) if mask is None else mask.sum(1)
+    each = (counts * scores.sum(1)).sum(1) / (counts.sum(1) * lengths).clamp(min=1)
+    return num_experts * each.sum() / lengths.count_nonzero().clamp(min=1)
+
+
+def load_importance_loss(scores: Tensor, threshold: Tensor, noise: float, mask: Tensor | None) -> Tensor:
+    """Tutel's form of V-MoE's loss, for the scores without noise and each token's last chosen logit [T,1] with it."""
+
+    def unevenness(totals: Tensor) -> Tensor:
+        return totals.var(correction=min(len(totals) - 1, 1)) / (totals.mean().square() + 1e-10)
+
+    chances = without_padding(torch.special.ndtr((scores - threshold) / noise), mask)
+    return (unevenness(scores.sum(0)) + unevenness(chances.sum(0))) / 2
+
+
+def z_loss(logits: Tensor, mask: Tensor | None) -> Tensor:
     """ST-MoE's loss, which keeps the logits small."""
-    return logits.logsumexp(-1).square().sum() / max(logits.shape[0], 1)
-
-
-def over_capacity(ids: Tensor, num_experts: int, capacity_factor: float) -> Tensor:
-    """Which slots of ids [T,k] find their expert full, by Tutel's rule: all first choices queue before any second."""
-    tokens, top_k = ids.shape
-    capacity = top_k * max(int(capacity_factor * ((tokens + num_experts - 1) // num_experts)), 1)
-    queue, slots = ids.T.flatten().sort(stable=True)
-    place = torch.arange(tokens * top_k, device=ids.device) - torch.searchsorted(queue, queue)
-    late = place >= capacity
-    return torch.empty_like(late).scatter_(0, slots, late).view(top_k, tokens).T
+    return without_padding(logits.logsumexp(-1, keepdim=True), mask).square().sum() / real_tokens(logits, mask)

@@ -1,15 +1,17 @@
 """The whole layer: router, routed experts and shared expert."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from anymoe.nn.arguments import check_factor, check_sizes
-from anymoe.nn.balance import over_capacity
+from anymoe.nn.capacity import PRIORITIES, capacity_for, over_capacity
 from anymoe.nn.experts import Experts, SharedExpert
-from anymoe.nn.router import Router, Routing
+from anymoe.nn.logits import without_padding
+from anymoe.nn.router import Router, Routing, as_mask, check_choice
 from anymoe.nn.stacks import AnyActivation
 
 
@@ -21,10 +23,15 @@ class MoE(nn.Module):
             the width. 0 for none.
         capacity_factor: None drops nothing. Otherwise, as in Tutel, an expert takes at most
             `top_k * int(capacity_factor * ceil(T / num_experts))` slots of a call, and never fewer than `top_k`.
+        priority: who keeps a slot at a full expert. First choices before second ones, and among those the earlier
+            token ("position") or the one whose best score is higher ("score"); or the heaviest slots ("weight").
         activation, gated, bias, weight_input: as for `Experts`.
         precision: "fp8_rowwise" runs the routed experts' products in FP8.
         score, renormalize, groups, top_groups, group_score, scale, selection_bias: as for `Router`.
+        balance, noise, cosine, temperature: likewise.
     """
+
+    priority: str = "position"
 
     def __init__(
         self,
@@ -35,6 +42,7 @@ class MoE(nn.Module):
         *,
         shared_intermediate: int = 0,
         capacity_factor: float | None = None,
+        priority: str = "position",
         activation: AnyActivation = "swiglu",
         gated: bool | None = None,
         bias: bool = False,
@@ -47,6 +55,10 @@ class MoE(nn.Module):
         group_score: str = "top2",
         scale: float = 1.0,
         selection_bias: bool = False,
+        balance: str = "batch",
+        noise: float = 0.0,
+        cosine: int | None = None,
+        temperature: float = 0.5,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -54,7 +66,8 @@ class MoE(nn.Module):
         if shared_intermediate != 0:
             check_sizes(shared_intermediate=shared_intermediate)
         check_factor("capacity_factor", capacity_factor)
-        self.capacity_factor = capacity_factor
+        check_choice("priority", priority, PRIORITIES)
+        self.capacity_factor, self.priority = capacity_factor, priority
         self.router = Router(
             hidden,
             num_experts,
@@ -66,6 +79,10 @@ class MoE(nn.Module):
             group_score=group_score,
             scale=scale,
             selection_bias=selection_bias,
+            balance=balance,
+            noise=noise,
+            cosine=cosine,
+            temperature=temperature,
             device=device,
             dtype=dtype,
         )
@@ -87,22 +104,53 @@ class MoE(nn.Module):
                 part.reset_parameters()
 
     def forward(
-        self, x: Tensor, *, ids: Tensor | None = None, return_routing: bool = False
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        top_k: int | None = None,
+        capacity_factor: float | None = None,
+        ids: Tensor | None = None,
+        return_routing: bool = False,
     ) -> Tensor | tuple[Tensor, Routing]:
-        """The output [..., H] for x [..., H]; with `return_routing`, also its `Routing`, whose `ids` replay it."""
-        routing = self.router(x, ids=ids, return_routing=return_routing)
+        """The output [..., H] for x [..., H]; with `return_routing`, also its `Routing`, whose `ids` replay it.
+
+        Args:
+            mask: [...], True for a real token. Padding gives zeros, visits no expert, and is in no count or loss.
+            top_k, capacity_factor: for this call, instead of the layer's. `math.inf` drops nothing.
+        """
+        mask, factor = as_mask(mask, x), self._factor(capacity_factor)
+        x = without_padding(x, mask)
+        # Only what is given, for a router of the user's own that takes none of it.
+        given = {name: value for name, value in (("mask", mask), ("top_k", top_k)) if value is not None}
+        if factor is not None and self.priority == "score":
+            routing, merit = self.router(x, ids=ids, return_routing=return_routing, _with_best=True, **given)
+        else:
+            routing, merit = self.router(x, ids=ids, return_routing=return_routing, **given), None
         kept, weights = routing[:2]
-        if self.capacity_factor is not None:
-            slots = kept.reshape(-1, self.router.top_k)
-            dropped = over_capacity(slots, self.router.num_experts, self.capacity_factor).reshape(kept.shape)
+        if factor is not None:
+            slots = kept.reshape(-1, kept.shape[-1])
+            merit = weights.detach().reshape(slots.shape) if self.priority == "weight" else merit
+            capacity = capacity_for(slots, self.router.num_experts, factor, mask)
+            dropped = over_capacity(slots, capacity, merit).reshape(kept.shape)
             guarded = weights.requires_grad and not torch.is_grad_enabled()  # see `reentrant.guard`
             with torch.enable_grad() if guarded else contextlib.nullcontext():
                 kept, weights = kept.masked_fill(dropped, -1), weights.masked_fill(dropped, 0)
         y = self.experts(x, kept, weights)
         if self.shared_expert is not None:
             y = y + self.shared_expert(x)
+        y = y if self.shared_expert is None else without_padding(y, mask)
         # The returned ids keep the dropped slots: a replay needs them to renormalise as this call did.
         return (y, Routing(routing.ids, weights, *routing[2:])) if return_routing else y
 
+    def _factor(self, given: float | None) -> float | None:
+        if given == math.inf:
+            return None
+        check_factor("capacity_factor", given)
+        if (factor := self.capacity_factor if given is None else given) is not None:
+            check_choice("priority", self.priority, PRIORITIES)
+        return factor
+
     def extra_repr(self) -> str:
-        return "" if self.capacity_factor is None else f"capacity_factor={self.capacity_factor}"
+        shown = [] if self.capacity_factor is None else [f"capacity_factor={self.capacity_factor}"]
+        return ", ".join(shown + [f"priority={self.priority!r}"] * (self.priority != "position"))

@@ -1,4 +1,4 @@
-"""Which ranks hold the same router, so that `update_bias` can sum their loads.
+"""Which ranks hold the same router, so that `update_bias` and the global balance loss can sum their counts.
 
 Whatever joins the ranks knows: DDP, FSDP or `shard_experts`. The world is never assumed, since its other ranks may be
 a pipeline's other stages, or have no model.
@@ -28,6 +28,7 @@ class _Known:
     wrapper: weakref.ref[nn.Module] | None = None  # DDP, or the first FSDP
     weight_mesh: "DeviceMesh | None" = None  # FSDP2's
     experts_mesh: "DeviceMesh | None" = None
+    given: "list[ProcessGroup] | None" = None  # instead of all those
     updates: int = 0
     weight: int | None = None  # its hash at the last update
     posted: str | None = None  # where the last update left the hash of its load
@@ -58,6 +59,10 @@ class Replicated(UncastBuffers):
         if name == "load" and hasattr(self, "load") and self.load.is_meta:
             value = torch.zeros_like(value)
         super().__setattr__(name, value)
+
+    def set_group(self, group: "ProcessGroup | DeviceMesh") -> None:
+        """Names the ranks that hold this router, where no DDP, FSDP or `shard_experts` does. A copy lacks them."""
+        self._known.given = _groups_in(group)
 
 
 def share_routers(module: nn.Module, mesh: "DeviceMesh") -> None:
@@ -90,15 +95,31 @@ def sum_load(router: Replicated, group: "ProcessGroup | DeviceMesh | None") -> N
     A multiple will do, since a bias follows only the side of the mean that a load is on. So it does no harm that ranks
     hold the same tokens, that groups overlap, or that the caller has summed already.
     """
-    if group is not None:
-        for one in _groups_in(group):
+    if (given := router._known.given if group is None else _groups_in(group)) is not None:
+        for one in given:
             dist.all_reduce(router.load, group=one)
-    elif dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    elif _among_others():
         groups = _known_groups(router)
         for one in groups:
             dist.all_reduce(router.load, group=one)
         if all(one.size() < dist.get_world_size() for one in groups):
             _check_for_strangers(router)
+
+
+def groups_holding(router: Any) -> "list[ProcessGroup]":
+    """For the global balance loss, which unlike a bias would show no sign of a missing sum."""
+    if router._known.given is not None or not _among_others():
+        return router._known.given or []
+    if not _joins(router):
+        raise RuntimeError(
+            "balance is 'global', but no DDP, FSDP or shard_experts says which of this job's ranks hold the router: "
+            "call its set_group(...) with them"
+        )
+    return _known_groups(router)
+
+
+def _among_others() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def _groups_in(group: Any) -> "list[ProcessGroup]":
@@ -109,14 +130,17 @@ def _groups_in(group: Any) -> "list[ProcessGroup]":
     raise TypeError(f"group is {group!r}, but must be a ProcessGroup or a DeviceMesh that this rank belongs to")
 
 
+def _joins(router: Replicated) -> "list[ProcessGroup | DeviceMesh]":
+    known = router._known
+    found = groups_of(None if known.wrapper is None else known.wrapper())
+    found += [getattr(getattr(router, "weight", None), "device_mesh", known.weight_mesh), known.experts_mesh]
+    return [each for each in found if each is not None]
+
+
 def _known_groups(router: Replicated) -> "list[ProcessGroup]":
     """Without those that add no rank to an earlier one."""
-    known = router._known
-    wrapper = None if known.wrapper is None else known.wrapper()
-    found = groups_of(wrapper)
-    found += [getattr(getattr(router, "weight", None), "device_mesh", known.weight_mesh), known.experts_mesh]
     groups, covered = [], [{dist.get_rank()}]
-    for group in (group for each in found if each is not None for group in _groups_in(each)):
+    for group in (group for each in _joins(router) for group in _groups_in(each)):
         ranks = set(dist.get_process_group_ranks(group))
         if not any(ranks <= earlier for earlier in covered):
             groups.append(group)

@@ -1,0 +1,97 @@
+"""The balance loss of the global batch: the choices of all ranks, in all calls since the last optimizer step.
+
+Backward takes the counts as they are when it runs. So a checkpoint has nothing to repeat, and the gradient is the same
+with and without one in whatever order the passes come. Compiled code would keep the counts of the forward pass, so they
+stay outside its graph, and two operators find them by a number.
+"""
+
+import dataclasses
+import functools
+import itertools
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from anymoe.nn.replicas import Replicated, groups_holding
+from anymoe.private.torch import in_backward
+
+
+@dataclasses.dataclass
+class _Step:
+    router: weakref.ref[Replicated]
+    totals: Tensor | None = None  # int64 [E+2]: each expert's choices, the tokens, and the calls of all ranks
+    slopes: Tensor | None = None  # fp32 [E]: the loss is their product with a call's summed scores
+
+
+_steps: dict[int, _Step] = {}
+_numbers = itertools.count()
+
+
+def new_ticket(router: Replicated) -> Tensor:
+    """The router's number. As a tensor it lets all layers share their compiled code, and backward keeps it alive."""
+    number = next(_numbers)
+    with torch.inference_mode(False):
+        ticket = torch.tensor(number, device="cpu")
+    _steps[number] = _Step(weakref.ref(router))
+    weakref.finalize(ticket, _steps.pop, number)
+    return ticket
+
+
+def _start_again(*_: Any) -> None:
+    """On the device, so that a CUDA graph follows. The slopes stay: some optimizers step in the middle of backward."""
+    for step in list(_steps.values()):
+        if step.totals is not None:
+            step.totals.zero_()
+
+
+@functools.cache
+def _follow_optimizers() -> None:
+    register_optimizer_step_post_hook(torch.compiler.disable(_start_again))
+
+
+def _add(step: _Step, counts: Tensor, tokens: Tensor) -> None:
+    _follow_optimizers()
+    news = torch.cat([counts, tokens[None], counts.new_ones(1)])
+    for group in groups_holding(step.router()):  # groups may overlap: only ratios are used
+        dist.all_reduce(news, group=group)
+    if step.totals is None or step.slopes is None or step.totals.device != news.device:
+        with torch.inference_mode(False):
+            step.totals, step.slopes = torch.zeros_like(news), torch.zeros_like(counts, dtype=torch.float32)
+    choices, (all_tokens, calls) = step.totals.add_(news)[:-2], step.totals[-2:]
+    # Over the mean call's tokens, so that the mean of the calls' losses weighs every token alike.
+    step.slopes.copy_(len(counts) * (choices / choices.sum().clamp(min=1)) * (calls / all_tokens.clamp(min=1)))
+
+
+@torch.library.custom_op("anymoe::global_balance", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def global_balance(
+    scores: Tensor, counts: Tensor, tokens: Tensor, ids: Tensor, ticket: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss for a call's summed scores [E], and a copy of its ids.
+
+    The experts take that copy, so a compiler can neither drop the all-reduce nor move it past their exchange.
+    """
+    step = _steps[int(ticket)]
+    if not in_backward():
+        _add(step, counts, tokens)
+    return (scores * step.slopes).sum(), ids.clone()
+
+
+@torch.library.custom_op("anymoe::global_balance_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _gradient(grad: Tensor, ticket: Tensor, num_experts: int) -> Tensor:
+    return grad * _steps[int(ticket)].slopes
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+    ctx.num_experts = len(inputs[0])
+    ctx.save_for_backward(inputs[-1])
+
+
+global_balance.register_fake(lambda scores, counts, tokens, ids, ticket: (scores.new_empty(()), torch.empty_like(ids)))
+_gradient.register_fake(lambda grad, ticket, num_experts: grad.new_empty(num_experts))
+global_balance.register_autograd(
+    lambda ctx, grad, _: (_gradient(grad, *ctx.saved_tensors, ctx.num_experts), *[None] * 4), setup_context=_save
+)
