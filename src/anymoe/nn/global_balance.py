@@ -2,13 +2,10 @@
 
 Backward takes the counts as they are when it runs. So a checkpoint has nothing to repeat, and the gradient is the same
 with and without one in whatever order the passes come. Compiled code would keep the counts of the forward pass, so they
-stay outside its graph, and two operators find them by a number.
+stay outside its graph, and two operators find them by the router's ticket.
 """
 
-import dataclasses
 import functools
-import itertools
-import weakref
 from typing import Any
 
 import torch
@@ -16,34 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from anymoe.nn.replicas import Replicated, groups_holding
+from anymoe.nn.replicas import KNOWN, Known, groups_holding
 from anymoe.private.torch import in_backward
-
-
-@dataclasses.dataclass
-class _Step:
-    router: weakref.ref[Replicated]
-    totals: Tensor | None = None  # int64 [E+2]: each expert's choices, the tokens, and the calls of all ranks
-    slopes: Tensor | None = None  # fp32 [E]: the loss is their product with a call's summed scores
-
-
-_steps: dict[int, _Step] = {}
-_numbers = itertools.count()
-
-
-def new_ticket(router: Replicated) -> Tensor:
-    """The router's number. As a tensor it lets all layers share their compiled code, and backward keeps it alive."""
-    number = next(_numbers)
-    with torch.inference_mode(False):
-        ticket = torch.tensor(number, device="cpu")
-    _steps[number] = _Step(weakref.ref(router))
-    weakref.finalize(ticket, _steps.pop, number)
-    return ticket
 
 
 def _start_again(*_: Any) -> None:
     """On the device, so that a CUDA graph follows. The slopes stay: some optimizers step in the middle of backward."""
-    for step in list(_steps.values()):
+    for step in list(KNOWN.values()):
         if step.totals is not None:
             step.totals.zero_()
 
@@ -53,7 +29,7 @@ def _follow_optimizers() -> None:
     register_optimizer_step_post_hook(torch.compiler.disable(_start_again))
 
 
-def _add(step: _Step, counts: Tensor, tokens: Tensor) -> None:
+def _add(step: Known, counts: Tensor, tokens: Tensor) -> None:
     _follow_optimizers()
     news = torch.cat([counts, tokens[None], counts.new_ones(1)])
     for group in groups_holding(step.router()):  # groups may overlap: only ratios are used
@@ -74,7 +50,7 @@ def global_balance(
 
     The experts take that copy, so a compiler can neither drop the all-reduce nor move it past their exchange.
     """
-    step = _steps[int(ticket)]
+    step = KNOWN[int(ticket)]
     if not in_backward():
         _add(step, counts, tokens)
     return (scores * step.slopes).sum(), ids.clone()
@@ -82,7 +58,7 @@ def global_balance(
 
 @torch.library.custom_op("anymoe::global_balance_backward", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _gradient(grad: Tensor, ticket: Tensor, num_experts: int) -> Tensor:
-    return grad * _steps[int(ticket)].slopes
+    return grad * KNOWN[int(ticket)].slopes
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:

@@ -1,7 +1,6 @@
 """The whole layer: router, routed experts and shared expert."""
 
 import contextlib
-import math
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from anymoe.nn.arguments import check_factor, check_sizes
 from anymoe.nn.capacity import PRIORITIES, capacity_for, over_capacity
 from anymoe.nn.experts import Experts, SharedExpert
 from anymoe.nn.logits import without_padding
+from anymoe.nn.replicas import house_router
 from anymoe.nn.router import Router, Routing, as_mask, check_choice
 from anymoe.nn.stacks import AnyActivation
 
@@ -98,6 +98,10 @@ class MoE(nn.Module):
         )
         self.shared_expert = SharedExpert(hidden, shared_intermediate, **kind) if shared_intermediate else None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        house_router(self.router, self)
+
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared_expert):
             if part is not None:
@@ -144,7 +148,8 @@ class MoE(nn.Module):
         return (y, Routing(routing.ids, weights, *routing[2:])) if return_routing else y
 
     def _factor(self, given: float | None) -> float | None:
-        if given == math.inf:
+        # Then every token fits. Compiled code takes a float for finite, and would not notice `given == math.inf`.
+        if isinstance(given, (int, float)) and given >= self.router.num_experts:
             return None
         check_factor("capacity_factor", given)
         if (factor := self.capacity_factor if given is None else given) is not None:

@@ -1,12 +1,14 @@
-"""Which ranks hold the same router, so that `update_bias` and the global balance loss can sum their counts.
+"""Which ranks hold the same router, so that they can sum their counts and agree on its noise.
 
 Whatever joins the ranks knows: DDP, FSDP or `shard_experts`. The world is never assumed, since its other ranks may be
 a pipeline's other stages, or have no model.
 """
 
 import dataclasses
+import itertools
 import sys
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,7 +26,9 @@ CHECKED_UPDATES = 6  # a sum that is missing is missing from the start; a warm-u
 
 
 @dataclasses.dataclass
-class _Known:
+class Known:
+    router: "Callable[[], Any]"  # a weak reference, as are the next two
+    home: Callable[[], nn.Module | None] = lambda: None  # a module that holds its experts
     wrapper: weakref.ref[nn.Module] | None = None  # DDP, or the first FSDP
     weight_mesh: "DeviceMesh | None" = None  # FSDP2's
     experts_mesh: "DeviceMesh | None" = None
@@ -32,6 +36,12 @@ class _Known:
     updates: int = 0
     weight: int | None = None  # its hash at the last update
     posted: str | None = None  # where the last update left the hash of its load
+    totals: Tensor | None = None  # int64 [E+2], for the global balance loss: each expert's choices, tokens and calls
+    slopes: Tensor | None = None  # fp32 [E]: that loss is their product with a call's summed scores
+
+
+KNOWN: dict[int, Known] = {}  # by ticket, which is how operators in compiled code find their router
+_tickets = itertools.count()
 
 
 class Replicated(UncastBuffers):
@@ -42,14 +52,23 @@ class Replicated(UncastBuffers):
 
     def __init__(self) -> None:
         super().__init__()
-        self._known = _Known()
+        self._register()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy or a pickle is not wrapped, whatever the original is."""
-        return {name: value for name, value in super().__getstate__().items() if name != "_known"}
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_known", "_ticket")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_known": _Known()})
+        super().__setstate__(state)
+        self._register()
+
+    def _register(self) -> None:
+        """The ticket is a tensor, so that all layers share their compiled code, and backward keeps it alive."""
+        number = next(_tickets)
+        self._known = KNOWN[number] = Known(weakref.ref(self))
+        with torch.inference_mode(False):
+            self._ticket = torch.tensor(number, device="cpu")
+        weakref.finalize(self._ticket, KNOWN.pop, number)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # FSDP2's weight names its mesh only while it is sharded, which after a forward pass it need not be.
@@ -69,11 +88,18 @@ def share_routers(module: nn.Module, mesh: "DeviceMesh") -> None:
     """Tells the routers in `module` that every rank of the mesh holds them."""
     for router in module.modules():
         if isinstance(router, Replicated):
-            router._known.experts_mesh = mesh
+            router._known.experts_mesh, router._known.home = mesh, weakref.ref(module)
+
+
+def house_router(router: nn.Module | None, layer: nn.Module) -> None:
+    """Tells a router where to look for its experts, which may be sharded without it."""
+    if isinstance(router, Replicated) and router._known.experts_mesh is None:
+        router._known.home = weakref.ref(layer)
 
 
 def _notice_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:
     """Called whenever any module is given a child, which is the only way for a router to hear of its ancestors."""
+    house_router(child, parent)
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", ())  # slow to import
     if child is None or not isinstance(parent, (DistributedDataParallel, fsdp)):
         return
@@ -98,7 +124,7 @@ def sum_load(router: Replicated, group: "ProcessGroup | DeviceMesh | None") -> N
     if (given := router._known.given if group is None else _groups_in(group)) is not None:
         for one in given:
             dist.all_reduce(router.load, group=one)
-    elif _among_others():
+    elif among_others():
         groups = _known_groups(router)
         for one in groups:
             dist.all_reduce(router.load, group=one)
@@ -108,7 +134,7 @@ def sum_load(router: Replicated, group: "ProcessGroup | DeviceMesh | None") -> N
 
 def groups_holding(router: Any) -> "list[ProcessGroup]":
     """For the global balance loss, which unlike a bias would show no sign of a missing sum."""
-    if router._known.given is not None or not _among_others():
+    if router._known.given is not None or not among_others():
         return router._known.given or []
     if not _joins(router):
         raise RuntimeError(
@@ -118,7 +144,7 @@ def groups_holding(router: Any) -> "list[ProcessGroup]":
     return _known_groups(router)
 
 
-def _among_others() -> bool:
+def among_others() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 

@@ -20,8 +20,9 @@ from anymoe.nn.balance import (
     sequence_loss,
     z_loss,
 )
-from anymoe.nn.global_balance import global_balance, new_ticket
+from anymoe.nn.global_balance import global_balance
 from anymoe.nn.logits import LEAST_TEMPERATURE, Linear, cosines, without_padding
+from anymoe.nn.noise import with_noise
 from anymoe.nn.replicas import Replicated, sum_load
 from anymoe.ops.arguments import INTEGERS
 from anymoe.ops.route import route
@@ -115,7 +116,6 @@ class Router(Replicated):
         if not (isinstance(noise, numbers.Real) and 0 <= noise < math.inf):
             raise ValueError(f"noise is {noise!r}, but must be a finite number that is not negative")
         self._check_balance()
-        self._ticket = new_ticket(self)
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -132,12 +132,6 @@ class Router(Replicated):
         self.register_buffer("selection_bias", bias)
         self.register_buffer("load", torch.empty(num_experts, device=device, dtype=torch.int64), persistent=False)
         self.reset_parameters()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_ticket"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_ticket": new_ticket(self)})
 
     def reset_parameters(self) -> None:
         bound = self.hidden**-0.5
@@ -177,7 +171,7 @@ class Router(Replicated):
             check_sizes(top_k=top_k)
         logits = plain = self._logits(tokens, mask)
         if self.training and self.noise:
-            logits = plain + self.noise * torch.randn_like(plain)
+            logits = with_noise(plain, self.noise, self._ticket)
         may_skip = ids is not None or mask is not None
         if ids is None:
             ids, weights = self._choose(logits, top_k, self.selection_bias)
