@@ -1,10 +1,11 @@
 """Train a small model in the style of DeepSeek-V3 to predict the bytes of a text.
 
     python examples/train.py --checkpoints runs/first
-    torchrun --nproc-per-node 4 examples/train.py --checkpoints runs/first --steps 2000 --text book.txt
+    torchrun --nproc-per-node 4 examples/train.py --checkpoints runs/first --steps 2000 --text book.txt --accumulate 2
 
-The batches do not depend on the number of ranks, and a run may resume on another number. Without `--text` it reads
-Python's documentation as it ships for `help()` (copyright Python Software Foundation, PSF License).
+The batches do not depend on the number of ranks, and a run may resume on another number. The text's last tenth, or
+32 KiB if that is less, is kept for validation. Without `--text` it reads Python's documentation as it ships for
+`help()` (copyright Python Software Foundation, PSF License).
 """
 
 import math
@@ -13,7 +14,7 @@ import re
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,7 @@ from torch.utils.checkpoint import checkpoint
 from anymoe.nn import MoE, RMSNorm
 from anymoe.parallel import shard_experts
 
-HEADS, EXPERTS = 4, 16
+HEADS, EXPERTS, PADDING, BALANCE_WEIGHT = 4, 16, -1, 1e-3
 GO_BACK = "move that step's folder away to resume from the one before"
 
 
@@ -65,50 +66,68 @@ class LatentAttention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, precision: str | None) -> None:
+    def __init__(self, width: int, options: dict[str, Any]) -> None:
         super().__init__()
         self.first_norm, self.attention, self.second_norm = RMSNorm(width), LatentAttention(width), RMSNorm(width)
         routing = {"score": "sigmoid", "renormalize": True, "groups": 4, "top_groups": 2, "scale": 2.5}
         self.moe = MoE(
-            width,
-            width // 2,
-            EXPERTS,
-            4,
-            shared_intermediate=width,
-            selection_bias=True,
-            precision=precision,
-            **routing,
+            width, width // 2, EXPERTS, 4, shared_intermediate=width, selection_bias=True, **routing | options
         )
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         normed, x = self.second_norm(self.attention(self.first_norm(x)), x)
-        return x + self.moe(normed)
+        y, routing = self.moe(
+            normed, mask=mask, capacity_factor=None if self.training else math.inf, return_routing=True
+        )
+        return x + y, routing.balance_loss
 
 
 class Model(nn.Module):
-    def __init__(self, width: int, layers: int, precision: str | None, recompute: bool) -> None:
+    def __init__(self, width: int, layers: int, recompute: bool, **options: Any) -> None:
         super().__init__()
         self.embedding, self.recompute = nn.Embedding(256, width), recompute
-        self.blocks = nn.ModuleList(Block(width, precision) for _ in range(layers))
+        self.blocks = nn.ModuleList(Block(width, options) for _ in range(layers))
         self.head = nn.Sequential(RMSNorm(width), nn.Linear(width, 256, bias=False))
 
-    def forward(self, text: Tensor) -> Tensor:
-        """The mean cross-entropy of each next byte of [sequences, bytes]."""
-        x = self.embedding(text[:, :-1])
+    def forward(self, text: Tensor, padded: bool = False) -> tuple[Tensor, Tensor]:
+        """The summed cross-entropy of each next byte of [sequences, bytes], and the layers' summed balance loss."""
+        x, targets, balance = self.embedding(text[:, :-1].clamp(min=0)), text[:, 1:], 0
+        mask = targets != PADDING if padded else None
         for block in self.blocks:
-            x = checkpoint(block, x, use_reentrant=False) if self.recompute else block(x)
-        return F.cross_entropy(self.head(x).float().flatten(0, 1), text[:, 1:].flatten())
+            x, loss = checkpoint(block, x, mask, use_reentrant=False) if self.recompute else block(x, mask)
+            balance = balance + loss
+        logits = self.head(x).float().flatten(0, 1)
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING, reduction="sum"), balance
 
 
-def read_windows(path: Path | None, context: int) -> Tensor:
-    """Every run of `context + 1` bytes. A byte-order mark and the kind of line end make no difference."""
+def read_text(path: Path | None, context: int) -> tuple[Tensor, Tensor]:
+    """The bytes for training, and for validation. A byte-order mark and the kind of line end make no difference."""
     try:
         text = path.read_text(encoding="utf-8-sig") if path else "\n".join(topics.values())
     except UnicodeDecodeError as error:
         raise typer.BadParameter(f"{path} must be UTF-8 text: {error}") from None
-    if len(data := bytearray(text.encode())) <= context:
-        raise typer.BadParameter(f"the text has {len(data)} bytes, but must have more than the context, {context}")
-    return torch.frombuffer(data, dtype=torch.uint8).unfold(0, context + 1, 1)
+    data = bytearray(text.encode())
+    if len(data) - (held := min(max(len(data) // 10, 2), 2**15)) <= context:
+        raise typer.BadParameter(f"the text has {len(data)} bytes, but must have more than {context + held}")
+    return torch.frombuffer(data, dtype=torch.uint8).split([len(data) - held, held])
+
+
+@torch.no_grad()
+def validate(model: Model, text: Tensor, sequences: int, context: int) -> float:
+    """The mean loss of every byte but the first. Padding fills the last pass, since all ranks take part in each."""
+    filled = F.pad(text.long(), (0, (1 - len(text)) % (sequences * context)), value=PADDING)
+    passes = filled.unfold(0, context + 1, context).split(sequences)
+    model.eval()
+    total = sum(model(rows.chunk(dist.get_world_size())[dist.get_rank()], padded=True)[0] for rows in passes)
+    model.train().reshard()  # FSDP2 keeps the root's weights whole until a backward pass
+    dist.all_reduce(total)
+    return total.item() / (len(text) - 1)
+
+
+def describe_load(model: Model) -> str:
+    """For each layer, the tokens of its idlest and its busiest expert in this step, as multiples of the mean."""
+    dist.all_reduce(load := torch.stack([block.moe.router.load for block in model.blocks]))
+    return " ".join(f"{row.min():.2f}-{row.max():.2f}" for row in (load / load.float().mean(1, keepdim=True)).cpu())
 
 
 def distribute(model: Model, device: torch.device, expert_ranks: int) -> None:
@@ -169,7 +188,7 @@ def resume(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> int:
     if done := max((int(name[1]) for name in names if name), default=0):
         latest, (weights, moments) = folder / f"step-{done:06}", get_state_dict(model, optimizer)
         if read_header(latest) != {key: weight.shape for key, weight in weights.items()}:  # `load` would drop layers
-            raise typer.BadParameter(f"{latest} holds a model of another --width or number of --layers")
+            raise typer.BadParameter(f"{latest} holds a model of another --width, --cosine or number of --layers")
         try:
             dcp.load({"model": weights, "optimizer": moments}, checkpoint_id=latest)
         except dcp.CheckpointException as error:
@@ -178,56 +197,77 @@ def resume(folder: Path, model: Model, optimizer: torch.optim.Optimizer) -> int:
     return done
 
 
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
 def train(
     text: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A UTF-8 file; read whole.")] = None,
     checkpoints: Annotated[Path | None, typer.Option(file_okay=False, help="Where to save and resume.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="In all, earlier runs included.")] = 300,
     save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 100,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences a step, over all ranks.")] = 24,
+    validate_every: Annotated[int, typer.Option(min=1, help="Steps between validations.")] = 100,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences a step, over all ranks and passes.")] = 24,
+    accumulate: Annotated[int, typer.Option(min=1, help="Passes a step.")] = 1,
     context: Annotated[int, typer.Option(min=1, help="Bytes in a sequence.")] = 128,
     width: Annotated[int, typer.Option(min=16, help="A multiple of 16.")] = 128,
     layers: Annotated[int, typer.Option(min=1)] = 2,
     expert_ranks: Annotated[int | None, typer.Option(min=1, help="By default, as many as divide the experts.")] = None,
+    balance: Annotated[Literal["sequence", "global"], typer.Option(help="What the balance loss covers.")] = "sequence",
+    noise: Annotated[float, typer.Option(min=0, help="On the routers' logits; each rank draws its own.")] = 0.0,
+    cosine: Annotated[int | None, typer.Option(min=1, help="The width of a cosine gate.")] = None,
+    capacity_factor: Annotated[float | None, typer.Option(min=0.01, help="Drop the lowest scores in training.")] = None,
     fp8: Annotated[bool, typer.Option(help="Run the routed experts in FP8.")] = False,
     recompute: Annotated[bool, typer.Option(help="Activation checkpointing.")] = False,
 ) -> dict[int, float]:
     """Train a small MoE model to predict the bytes of a text, alone or under torchrun."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     expert_ranks = expert_ranks or math.gcd(ranks, EXPERTS)
-    needs = {"--batch": (batch, ranks), "--width": (width, 16)}
+    needs = {"--batch": (batch, ranks * accumulate), "--width": (width, 16)}
     needs |= {"the number of ranks": (ranks, expert_ranks), "the number of experts": (EXPERTS, expert_ranks)}
     for name, (value, factor) in needs.items():
         if value % factor:
             raise typer.BadParameter(f"{name} is {value}, but must be a multiple of {factor}")
     device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
-    windows = read_windows(text, context)
+    training, validation = read_text(text, context)
+    windows = training.unfold(0, context + 1, 1)
 
     torch.manual_seed(0)  # every rank builds the same model, and keeps its share
-    model = Model(width, layers, "fp8_rowwise" if fp8 else None, recompute).to(device)
-    distribute(model, device, expert_ranks)
+    options = {"balance": balance, "noise": noise, "cosine": cosine, "capacity_factor": capacity_factor}
+    model = Model(width, layers, recompute, precision="fp8_rowwise" if fp8 else None, priority="score", **options)
+    distribute(model.to(device), device, expert_ranks)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
     done, losses = resume(checkpoints, model, optimizer) if checkpoints else 0, {}
 
     for step in range(done + 1, steps + 1):
         chosen = torch.randint(len(windows), (batch,), generator=torch.Generator().manual_seed(step))
-        loss = model(windows[chosen.chunk(ranks)[rank]].to(device).long())
-        loss.backward()
+        torch.manual_seed(step * ranks + rank)  # so that a resumed run draws the same noise
+        totals = torch.zeros(2, device=device)
+        for rows in chosen.chunk(accumulate):
+            summed, uneven = model(windows[rows.chunk(ranks)[rank]].to(device).long())
+            parts = torch.stack([summed * ranks / (batch * context), uneven / accumulate])
+            (parts[0] + BALANCE_WEIGHT * parts[1]).backward()
+            totals += parts.detach() / ranks
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.param_groups[0]["lr"] = 5e-3 * min(step / 20, (20 / step) ** 0.5)
         optimizer.step()
         optimizer.zero_grad()
-        for block in model.blocks:
-            block.moe.router.update_bias()
 
         if step % 10 == 0 or step in (done + 1, steps):
-            dist.all_reduce(total := loss.detach())
-            losses[step], norm = total.item() / ranks, norm.full_tensor().item()
-            if rank == 0:
-                print(f"step {step}: loss {losses[step]:.4f}, gradient norm {norm:.4f}", flush=True)
+            dist.all_reduce(totals)
+            losses[step], norm, load = totals[0].item(), norm.full_tensor().item(), describe_load(model)
+            report = f"gradient norm {norm:.4f}, balance {totals[1] / layers:.3f}, experts' load {load}"
+            say(f"step {step}: loss {losses[step]:.4f}, {report}")
+        for block in model.blocks:
+            block.moe.router.update_bias()
+        if step % validate_every == 0 or step == steps:
+            held_out = validate(model, validation.to(device), batch // accumulate, context)
+            say(f"step {step}: validation loss {held_out:.4f}")
         if checkpoints and (step % save_every == 0 or step == steps):
             save(checkpoints / f"step-{step:06}", model, optimizer)
-    if not losses and rank == 0:
-        print(f"{checkpoints} is already at step {done}: raise --steps to go on")
+    if not losses:
+        say(f"{checkpoints} is already at step {done}: raise --steps to go on")
     return losses
 
 

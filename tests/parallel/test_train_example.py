@@ -40,7 +40,7 @@ def test_a_run_resumes_on_any_number_of_ranks_and_goes_on_as_if_unbroken(tmp_pat
     unbroken = ranks.run(2, train, text=clean, steps=12)[0]
     assert unbroken[12] < unbroken[1] - 0.2
 
-    ranks.run(2, train, text=windows, steps=7, checkpoints=folder, recompute=True)
+    ranks.run(2, train, text=windows, steps=7, checkpoints=folder, recompute=True, accumulate=2)
     (folder / "step-000009").mkdir()  # a save that was cut short
     shutil.copytree(folder / "step-000007", folder / "step-000007-copy2")
     resumed = ranks.run(4, train, text=windows, steps=10, checkpoints=folder, expert_ranks=2)[0]
@@ -54,13 +54,46 @@ def test_a_run_resumes_on_any_number_of_ranks_and_goes_on_as_if_unbroken(tmp_pat
     assert float(losses["12"]) == pytest.approx(unbroken[12], abs=0.05 if torch.cuda.is_available() else 2e-4)
 
 
+def printed(**options):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        train(**options)
+    return output.getvalue()
+
+
+@pytest.mark.exhaustive
+def test_the_log_depends_neither_on_the_ranks_nor_on_the_padding_and_noise_resumes(tmp_path):
+    (text := tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    options = {"text": text, "steps": 2, "batch": 8, "accumulate": 2, "balance": "global", "cosine": 8}
+    two, four = (ranks.run(world, printed, **options, validate_every=world // 2)[0] for world in (2, 4))
+    (low, high), *_ = re.findall(r"experts' load ([\d.]+)-([\d.]+)", two)
+    assert float(low) < 1 < float(high)
+    numbers = (
+        [float(n) for n in re.findall(r"\d\.\d+", re.sub("step 1: validation.*", "", log))] for log in (two, four)
+    )
+    assert next(numbers) == pytest.approx(next(numbers), abs=2e-3)
+
+    options |= {"noise": 0.5, "capacity_factor": 0.5, "checkpoints": tmp_path / "runs"}
+    unbroken = ranks.run(2, printed, **options | {"checkpoints": None})[0]
+    ranks.run(2, train, **options | {"steps": 1})
+    assert ranks.run(2, printed, **options)[0] == unbroken.split("\n", 1)[1]
+    # With more sequences to a pass, more of it is padding.
+    assert ranks.run(2, validated, 2)[0] == pytest.approx(ranks.run(2, validated, 6)[0], abs=1e-5)
+
+
+def validated(sequences):
+    script = runpy.run_path(str(SCRIPT))
+    model = script["Model"](32, 1, False, capacity_factor=0.5)
+    script["distribute"](model, torch.device("cpu"), 2)
+    return script["validate"](model, torch.tensor(list(TEXT.encode()[:70])), sequences, 16)
+
+
 def refuse(folder):
     train(text=folder / "good", layers=2, steps=1, checkpoints=folder / "deeper")
     for name, options, message in [
         ("short", {}, "has 3 bytes"),
         ("binary", {}, "must be UTF-8"),
         ("short", {"batch": 3}, "--batch is 3, but must be a multiple of 2"),
-        ("good", {"checkpoints": folder / "deeper"}, "another --width or number of --layers"),
+        ("good", {"checkpoints": folder / "deeper"}, "another --width, --cosine or number of --layers"),
         ("good", {"checkpoints": folder / "short" / "runs"}, "must be a folder that can be written to"),
     ]:
         with pytest.raises(typer.BadParameter, match=message):
