@@ -266,7 +266,7 @@ JOINS = {
 def as_one_process(join, wrap):
     """Ranks have unequal numbers of real tokens, and the last has none."""
     layer, world, rank = (
-        make(balance="global", cosine=8, shared_intermediate=16),
+        make(balance="global", cosine=8, noise=1e-9, shared_intermediate=16),
         dist.get_world_size(),
         dist.get_rank(),
     )
@@ -335,7 +335,9 @@ def test_nothing_waits_for_the_device(device, balance):
 
 
 @pytest.mark.gpu
-def test_inductors_checkpoint_repeats_its_own_noise(device):
-    layer, (x, mask) = make(**EVERYTHING, noise=1.0, balance="global", device=device), padded(3, 9, device=device)
-    run = compiled(functools.partial(loss_of, layer), "inductor")
-    assert_close(step(layer, checkpointed(run), x, mask), step(layer, run, x, mask), **CLOSE)
+def test_a_checkpoint_in_or_around_inductors_code_repeats_its_noise(device):
+    layer, (x, mask) = make(noise=1.0, balance="global", device=device), padded(3, 9, device=device)
+    plain = functools.partial(loss_of, layer)
+    expected = step(layer, run := compiled(plain, "inductor"), x, mask)
+    assert_close(step(layer, checkpointed(run), x, mask), expected, **CLOSE)
+    assert_close(step(layer, compiled(checkpointed(plain), "inductor"), x, mask), expected, **CLOSE)
