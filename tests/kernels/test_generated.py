@@ -12,6 +12,7 @@ from anymoe.targets import TARGETS
 pytest.importorskip("triton")
 
 import triton
+from triton.tools.disasm import get_sass
 
 import stand_in
 from anymoe.kernels.addressing import describable
@@ -19,19 +20,20 @@ from anymoe.kernels.addressing import describable
 pytestmark = pytest.mark.exhaustive
 
 
-def compiled(kernel_name, target, name, tokens):
+def compiled(kernel_name, target, name, tokens, shape=(544, 96, 2, 2)):
     """The forms of one kernel that an operator launches, forward and backward. Nothing else is compiled."""
     real = triton.compile
     stand_in.install(target)
     fake, found = triton.compile, []
 
     def compile(source, **options):
-        if source.fn.__name__ == kernel_name:
-            found.append(dict(real(source, **options).asm))
+        if re.fullmatch(kernel_name, source.fn.__name__):
+            found.append(code := dict(real(source, **options).asm))
+            code["sass"] = get_sass(code["cubin"]) if "cubin" in code else ""
         return fake(source, **options)
 
     triton.compile = triton.compiler.compile = compile
-    y = OPERATORS[name].build(Shape(544, 96, 2, 2), tokens, torch.bfloat16, "cpu")()
+    y = OPERATORS[name].build(Shape(*shape), tokens, torch.bfloat16, "cpu")()
     if y.requires_grad:
         y.backward(torch.empty_like(y))
     assert found
@@ -66,6 +68,29 @@ def test_decoded_weights_stay_in_registers(format):
     """They would go through shared memory if `run_of` guessed wrong for this Triton."""
     for forms in stand_in.run(compiled, "packed_rows_kernel", "sm_90", f"experts_{format}_decode", 1):
         assert not re.search(r"local_alloc %|convert_layout .*dot_op", forms["ttgir"])
+
+
+def assert_sums_start_afresh(ttgir):
+    """No product takes its accumulator from the step before."""
+    accumulators = re.findall(r"(?:tt\.dot|warp_group_dot) %\S+, %\S+, (%[\w#]+)", ttgir)
+    assert accumulators
+    assert all(re.search(rf"{name} = arith.constant dense<0", ttgir) for name in accumulators)
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_fp8_steps_are_added_outside_the_tensor_cores(target):
+    for forms in stand_in.run(
+        compiled, "ragged_(rows|reduction)_kernel", target, "grouped_mm_fp8", 300, (128, 128, 2, 2)
+    ):
+        assert ".e4m3.e4m3" in forms["ptx"]
+        assert_sums_start_afresh(forms["ttgir"])
+
+
+def test_hoppers_fp8_kernel_has_registers_for_its_second_accumulator():
+    """Short of them, ptxas spills and waits after every instruction instead of every four."""
+    for forms in stand_in.run(compiled, "hopper_fp8_kernel", "sm_90", "scaled_grouped_mm", 300, (544, 256, 2, 2)):
+        assert len(re.findall(r"QGMMA", forms["sass"])) >= 4 * forms["sass"].count("WARPGROUP.DEPBAR") > 0
+        assert "STL" not in forms["sass"]
 
 
 def test_small_tensors_take_pointers_on_blackwell():

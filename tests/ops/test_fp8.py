@@ -136,6 +136,23 @@ def test_a_long_sum_of_like_signed_terms_keeps_growing(device):
     torch.testing.assert_close(b.grad, torch.tensor(sizes).to(b)[:, None, None].expand_as(b))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("terms", [256, 4096, 65_536])
+@pytest.mark.parametrize("width", [48, 128, 256])  # on Hopper, the last has a kernel of its own
+@pytest.mark.parametrize("spread", [0.3, 1.5])
+def test_like_signed_sums_are_within_a_hundredth_in_every_product(device, terms, width, spread):
+    """fp16 keeps the results' own rounding out of it."""
+    for product, (M, K, N) in enumerate([(width, terms, width), (width, width, terms), (terms, width, width)]):
+        a, b, grad = (
+            (spread * torch.randn(size, device=device)).exp().half() / 16 for size in [(M, K), (N, K), (M, N)]
+        )
+        leaves = a.requires_grad_(), b.requires_grad_()
+        c = anymoe.grouped_mm(a, b.T[None], torch.tensor([M], device=device), precision="fp8_rowwise")
+        exact = reference_fp8.linear(a, b)
+        got, expected = ((y, *torch.autograd.grad(y, leaves, grad.to(y))) for y in (c, exact))
+        assert (got[product].float() / expected[product] - 1).abs().max() < 0.01, product
+
+
 def test_nan_reaches_no_other_token_and_no_other_expert(device):
     call = in_fp8(experts_call(device, ids=[[0], [1], [0], [1]], experts=2))
     call.args[0].detach()[2, 5] = torch.nan

@@ -28,13 +28,13 @@ def forms(monkeypatch):
     """What each launch of the kernel was for. Three programs take many tiles each."""
     if not on_hopper(torch.bfloat16, 1024, 1024):
         pytest.skip("needs a Hopper GPU, and a Triton that its kernels know")
-    from anymoe.kernels.gemm.hopper import gemm
+    from anymoe.kernels.gemm.hopper import fp8, gemm
 
     seen = []
 
     def entry_point(compiled, real=plan.entry_point):
         run, fixed = real(compiled)
-        if compiled.name != gemm.hopper_gemm_kernel.__name__:
+        if compiled.name not in (gemm.hopper_gemm_kernel.__name__, fp8.hopper_fp8_kernel.__name__):
             return run, fixed
         return lambda *arguments: (seen.append(arguments[-2]), run(*arguments)), fixed
 
@@ -50,6 +50,22 @@ def test_groups_that_end_anywhere_in_a_tile(device, forms, dtype, depth, cols, l
     call = grouped_mm_call(device, EDGES, dtype, rows=sum(EDGES) + 70, depth=depth, cols=cols)
     assert_matches_reference(replace(call, b=laid_out(call.args[1], layout)))
     assert len(forms) == (3 if depth > 128 else 1)
+
+
+@pytest.mark.parametrize(("depth", "cols"), [(16, 144), (144, 400), (784, 528)])
+def test_fp8_groups_that_end_anywhere_in_a_tile(device, forms, depth, cols):
+    call = grouped_mm_call(device, EDGES, rows=sum(EDGES) + 70, depth=depth, cols=cols)
+    assert_matches_reference(replace(call, precision="fp8_rowwise"))
+    assert len(forms) == (3 if depth > 128 else 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"biased": True, "dtype": torch.float16}, {"activation": "relu2"}, {"trains": False}], ids=str
+)
+def test_an_fp8_step(device, forms, options):
+    call = experts_call(device, **NARROW | options | {"ids": torch.randint(-1, 4, (300, 3))})
+    assert_matches_reference(replace(call, precision="fp8_rowwise"))
+    assert len(forms) == (6 if options.get("trains", True) else 2)
 
 
 @pytest.mark.parametrize("trains", [True, False])
@@ -115,10 +131,13 @@ def test_nan_stays_with_its_token_and_its_expert(device, forms):
         assert torch.equal(got[name][[0, 1, 3]], clean[name][[0, 1, 3]])
 
 
-@pytest.mark.parametrize("intermediate", [256, 1664], ids=["gathered", "copied"])
-def test_any_number_of_programs_gives_the_same_bits_every_run(device, forms, intermediate):
+@pytest.mark.parametrize(
+    ("intermediate", "precision"), [(256, None), (1664, None), (640, "fp8_rowwise")], ids=["gathered", "copied", "fp8"]
+)
+def test_any_number_of_programs_gives_the_same_bits_every_run(device, forms, intermediate, precision):
     """A missing barrier would show here, where every processor is busy and the timing differs."""
     call = experts_call(device, tokens=8192, hidden=1024, intermediate=intermediate, experts=16, top_k=4)
+    call = replace(call, precision=precision)
     first = assert_matches_reference(call)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     with assume_target(dataclasses.replace(current_target(), processors=processors)), poisoned():

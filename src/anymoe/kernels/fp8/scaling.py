@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from anymoe.kernels.addressing import at, span
+from anymoe.kernels.addressing import at, dot, span
 from anymoe.operands import SMALLEST_AMAX
 
 _SMALLEST = tl.constexpr(SMALLEST_AMAX)
@@ -30,6 +30,15 @@ def multiplier_and_scale(largest, FP8: tl.constexpr, POWER_OF_TWO: tl.constexpr)
         rounded = (multiplier.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         multiplier = tl.where(amax == amax, rounded, amax)
     return multiplier, tl.div_rn(one, multiplier)
+
+
+@triton.jit
+def accumulate(a, b, total, PRECISION: tl.constexpr):
+    """`dot`, or "by_steps": this step's sum alone, added to the total in fp32.
+
+    Triton would fold a plain addition back into the product, and ignores `max_num_imprecise_acc` on Ada.
+    """
+    return tl.fma(dot(a, b, None, "ieee"), 1.0, total) if PRECISION == "by_steps" else dot(a, b, total, PRECISION)
 
 
 @triton.jit

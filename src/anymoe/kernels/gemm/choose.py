@@ -7,7 +7,7 @@ import torch
 from anymoe.activation import Epilogue
 from anymoe.formats.codes import FORMATS, Codes, Stack
 from anymoe.kernels.addressing import aligned, describable, next_power_of_2
-from anymoe.kernels.device import current_target, real_target
+from anymoe.kernels.device import current_target, dot_precision, real_target
 from anymoe.kernels.gemm import hopper
 from anymoe.kernels.tiles import Tile, tiles_of
 from anymoe.operands import SHORT
@@ -40,14 +40,14 @@ def gathers(tokens: torch.Tensor, rows: int, b: Stack) -> bool:
 
 
 def for_rows(
-    tensors: tuple[torch.Tensor, ...], rows: int, cols: int, epilogue: Epilogue, k_contiguous: bool
+    tensors: tuple[torch.Tensor, ...], rows: int, cols: int, epilogue: Epilogue, k_contiguous: bool, adapted: bool
 ) -> Choice | None:
     """For `ragged_rows`, from its operands and then its results. A group has about `rows` rows."""
-    dtype, descriptors = tensors[0].dtype, describable(current_target(), *tensors)
+    dtype, result, descriptors = tensors[0].dtype, tensors[-1].dtype, describable(current_target(), *tensors)
     in_halves = not epilogue.gated or (epilogue.paired and k_contiguous)  # the only gate that Hopper's kernel fuses
-    if descriptors and in_halves and on_hopper(dtype, rows, cols):
+    if descriptors and in_halves and on_hopper(result, rows, cols) and (dtype == result or not adapted):
         return None
-    return Choice(gemm_tile(dtype, tensors[-1].dtype, rows, cols, descriptors or aligned(*tensors)), descriptors)
+    return Choice(gemm_tile(dtype, result, rows, cols, descriptors or aligned(*tensors)), descriptors)
 
 
 def for_reduction(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Choice | None:
@@ -55,7 +55,26 @@ def for_reduction(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Choice |
     descriptors, (_, rows, cols) = describable(current_target(), a, b, c), c.shape
     if descriptors and on_hopper(c.dtype, rows, cols):
         return None
-    return Choice(gemm_tile(c.dtype, c.dtype, rows, cols, descriptors or aligned(a, b, c)), descriptors)
+    return Choice(gemm_tile(a.dtype, c.dtype, rows, cols, descriptors or aligned(a, b, c)), descriptors)
+
+
+def chunk_rows(fp8: torch.dtype, c: torch.Tensor) -> int:
+    """How many rows one step of an FP8 reduction into c sums."""
+    _, rows, cols = c.shape
+    return gemm_tile(fp8, c.dtype, rows, cols, describable(current_target(), c) or aligned(c)).depth
+
+
+def sums_by_steps(dtype: torch.dtype) -> bool:
+    """Whether a sum needs a second accumulator, outside the tensor cores.
+
+    Ada's and Hopper's keep 14 bits of a sum of FP8 products, so a long one of like-signed terms stops growing.
+    """
+    return dtype.itemsize == 1 and current_target().name in ("sm_89", "sm_90")
+
+
+def precision_of(dtype: torch.dtype) -> str:
+    """For `accumulate`."""
+    return "by_steps" if sums_by_steps(dtype) else dot_precision(current_target(), dtype)
 
 
 def gemm_tile(dtype: torch.dtype, result: torch.dtype, rows: int, cols: int, wide_loads: bool) -> Tile:
@@ -65,6 +84,8 @@ def gemm_tile(dtype: torch.dtype, result: torch.dtype, rows: int, cols: int, wid
         tile = Tile(64, 64, 16 if dtype == torch.float32 else 32, 4, tile.stages)
     if rows <= SHORT:  # bound by reading the weights, where more and smaller programs do better
         tile = tile._replace(rows=SHORT, cols=min(tile.cols, 128))
+    if sums_by_steps(dtype) and tile.cols > 128:
+        tile = tile._replace(cols=128, stages=tile.stages + 1)
     tile = tile._replace(cols=min(tile.cols, max(32, next_power_of_2(cols))))
     if tile != full and tile.rows * tile.cols <= 64 * 128:
         tile = tile._replace(warps=4)

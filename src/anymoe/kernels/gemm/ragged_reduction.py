@@ -7,19 +7,15 @@ from triton.tools.ragged_tma import load_ragged
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anymoe.kernels import addressing
-from anymoe.kernels.addressing import at, cdiv, dot, halves, load_rows, load_rows_transposed, span, store_rows, swizzle
-from anymoe.kernels.device import current_target, dot_precision
+from anymoe.kernels.addressing import at, cdiv, halves, load_rows, load_rows_transposed, span, store_rows, swizzle
+from anymoe.kernels.device import current_target
 from anymoe.kernels.fp8.quantize_chunks import quantize_chunks
-from anymoe.kernels.fp8.scaling import scale_product
-from anymoe.kernels.gemm.choose import Choice, for_reduction, gemm_tile
+from anymoe.kernels.fp8.scaling import accumulate, scale_product
+from anymoe.kernels.gemm.choose import Choice, chunk_rows, for_reduction, precision_of
 from anymoe.kernels.launch import launch
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.kernels.routing.spread import copied
 from anymoe.operands import Groups, Operand, Rows, unpack
-
-# Hopper's FP8 tensor cores keep about 14 bits of a running sum, so a long sum of like-signed terms stops growing.
-# In a group of more rows than this, the sum moves to fp32 after every step, which needs a second accumulator.
-_LONGEST_FAST_SUM = 4096
 
 
 @triton.jit
@@ -58,7 +54,7 @@ def _sum_tile(
             right = load_rows(b, start, count, step * DEPTH, col, N, DEPTH, COLS)
         else:
             left, right = _load_chunks(a, b, start, count, step, row, col, M, N, ROWS, COLS, DEPTH)
-        total = dot(left, right, total, PRECISION)
+        total = accumulate(left, right, total, PRECISION)
     if a_scales is not None:
         rows, cols = span(row_tile, ROWS), span(col_tile, COLS)
         by_row, by_col = (a_scales + at(group, M), 1), (b_scales + at(group, N), 1)
@@ -72,12 +68,11 @@ def _sum_tile(
 @triton.jit(do_not_specialize=["groups"])
 def ragged_reduction_kernel(
     a, b, a_scales, b_scales, c, offsets, groups, M, N, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    PRECISION: tl.constexpr, LONGEST: tl.constexpr, PERSIST: tl.constexpr,
+    PRECISION: tl.constexpr, PERSIST: tl.constexpr,
 ):  # fmt: skip
     """`c[g] = a[rows of g].T @ b[rows of g]` for a [R,M] and b [R,N]. With scales, `offsets` counts FP8 chunks.
 
     One program sums a tile over all of its group's rows, so there are no atomics and an empty group stores zeros.
-    A group of more than `LONGEST` chunks gets zeros too, for a second, "promoted" launch that sums only such groups.
     """
     row_tiles, col_tiles = tl.cdiv(M, ROWS), tl.cdiv(N, COLS)
     per_group = row_tiles * col_tiles
@@ -85,24 +80,13 @@ def ragged_reduction_kernel(
         group = tile // per_group
         start = tl.load(offsets + group)
         count = tl.load(offsets + group + 1) - start
-        if LONGEST is not None and PRECISION != "promoted":
-            count = tl.where(count > LONGEST, 0, count)
-        if PRECISION != "promoted" or count > LONGEST:
-            row_tile, col_tile = swizzle(tile % per_group, row_tiles, col_tiles)
-            _sum_tile(
-                a, b, a_scales, b_scales, c, group, start, count, row_tile, col_tile, M, N, ROWS, COLS, DEPTH, PRECISION
-            )
+        row_tile, col_tile = swizzle(tile % per_group, row_tiles, col_tiles)
+        _sum_tile(
+            a, b, a_scales, b_scales, c, group, start, count, row_tile, col_tile, M, N, ROWS, COLS, DEPTH, PRECISION
+        )
 
 
-def _launch(
-    left: Operand,
-    right: Operand,
-    c: torch.Tensor,
-    offsets: torch.Tensor,
-    choice: Choice,
-    precision: str,
-    longest: int | None = None,
-) -> torch.Tensor:
+def _launch(left: Operand, right: Operand, c: torch.Tensor, offsets: torch.Tensor, choice: Choice) -> torch.Tensor:
     (a, a_scales, _), (b, b_scales, _), (G, M, N) = unpack(left), unpack(right), c.shape
     (tile, descriptors), target = choice, current_target()
     a_block, b_block = ([tile.depth, n] if a_scales is None else [1, n, tile.depth] for n in (tile.rows, tile.cols))
@@ -112,7 +96,7 @@ def _launch(
         ragged_reduction_kernel, (programs,),
         addressing.ragged(a, a_block, descriptors), addressing.ragged(b, b_block, descriptors), a_scales, b_scales,
         TensorDescriptor.from_tensor(c, [1, tile.rows, tile.cols // 2]) if descriptors else addressing.strided(c),
-        offsets, G, M, N, *tile.block, precision, longest, descriptors and precision != "promoted",
+        offsets, G, M, N, *tile.block, precision_of(a.dtype), descriptors,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c
@@ -132,20 +116,19 @@ def ragged_reduction(a: Rows, b: Rows, groups: Groups) -> torch.Tensor:
 
         reduction_on_hopper(a, b, c, groups.offsets)
         return c
-    return _launch(copied(a), copied(b), c, groups.offsets, choice, dot_precision(current_target(), c.dtype))
+    return _launch(copied(a), copied(b), c, groups.offsets, choice)
 
 
 def ragged_reduction_fp8(a: Rows, b: Rows, groups: Groups, fp8: torch.dtype) -> torch.Tensor:
     """`ragged_reduction`, with both operands quantized first."""
-    c, rows, target = _new_result(a, b, groups.offsets), a.shape[0], current_target()
+    c, rows = _new_result(a, b, groups.offsets), a.shape[0]
     if c.numel() == 0 or rows == 0:
         return c.zero_()
-    tile = gemm_tile(fp8, c.dtype, a.shape[1], b.shape[1], addressing.aligned(c))
-    chunks = schedule(groups, rows, tile.depth)
-    operands = quantize_chunks(a, chunks, fp8), quantize_chunks(b, chunks, fp8), c, chunks.offsets
-    descriptors = addressing.describable(target, operands[0].values, operands[1].values, c)
-    longest = _LONGEST_FAST_SUM // tile.depth if target.name == "sm_90" else None
-    _launch(*operands, Choice(tile, descriptors), "ieee", longest)
-    if longest and rows > _LONGEST_FAST_SUM:
-        _launch(*operands, Choice(tile._replace(cols=min(tile.cols, 128)), descriptors), "promoted", longest)
-    return c
+    chunks = schedule(groups, rows, chunk_rows(fp8, c))
+    left, right = quantize_chunks(a, chunks, fp8), quantize_chunks(b, chunks, fp8)
+    if (choice := for_reduction(left.values, right.values, c)) is None:
+        from anymoe.kernels.gemm.hopper.fp8 import fp8_reduction_on_hopper
+
+        fp8_reduction_on_hopper(left, right, c, chunks.offsets)
+        return c
+    return _launch(left, right, c, chunks.offsets, choice._replace(tile=choice.tile._replace(depth=chunks.rows)))

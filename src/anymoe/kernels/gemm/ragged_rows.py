@@ -18,15 +18,15 @@ from anymoe.kernels.addressing import (
     strided,
     swizzle,
 )
-from anymoe.kernels.device import current_target, dot_precision
-from anymoe.kernels.fp8.scaling import scale_product
-from anymoe.kernels.gemm.choose import for_rows
+from anymoe.kernels.device import current_target
+from anymoe.kernels.fp8.scaling import accumulate, scale_product
+from anymoe.kernels.gemm.choose import for_rows, precision_of
 from anymoe.kernels.launch import launch
 from anymoe.kernels.low_rank.factors import arranged
 from anymoe.kernels.low_rank.term import term_blocks, term_of
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.kernels.routing.spread import copied
-from anymoe.operands import Groups, LowRank, Operand, unpack
+from anymoe.operands import Groups, LowRank, Operand, Scaled, unpack
 
 
 @triton.jit
@@ -67,7 +67,8 @@ def _product(
         c = tl.zeros((ROWS, COLS), tl.float32)
         for k in range(0, K, DEPTH):
             rows = load_rows(a, start, count, 0, k, K, ROWS, DEPTH)
-            c = dot(rows, _load_weights(b, group, k, col_tile, K, N, DEPTH, COLS, K_CONTIGUOUS, ACT), c, PRECISION)
+            weights = _load_weights(b, group, k, col_tile, K, N, DEPTH, COLS, K_CONTIGUOUS, ACT)
+            c = accumulate(rows, weights, c, PRECISION)
     return c
 
 
@@ -103,7 +104,7 @@ def ragged_rows_kernel(
                 rows, factor = term_blocks(
                     term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK
                 )
-                c = dot(rows, factor, c, PRECISION)
+                c = dot(rows, factor, c, "ieee" if PRECISION == "by_steps" else PRECISION)
         c = add_bias(c, bias, group, cols, inside)
 
         low, high = halves(c)
@@ -148,7 +149,13 @@ def _launch(
     tensors = a, view, *(result for result in results if result is not None)
     if term is not None:
         term = LowRank(term.rows, arranged(term.factor, term.rows.dtype, rank_last=k_contiguous))
-    if (choice := for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous)) is None:
+    choice = for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous, term is not None)
+    if choice is None and isinstance(rows, Scaled) and b_scales is not None:
+        from anymoe.kernels.gemm.hopper.fp8 import fp8_rows_on_hopper
+
+        fp8_rows_on_hopper(rows, view, b_scales, groups.offsets, bias, results, epilogue)
+        return
+    if choice is None:
         from anymoe.kernels.gemm.hopper.gemm import rows_on_hopper
 
         further = term and LowRank(term.rows, _view(term.factor, epilogue, k_contiguous))
@@ -168,7 +175,7 @@ def _launch(
         TensorDescriptor.from_tensor(view, block) if descriptors else strided(b),
         strided(a_scales), strided(b_scales), low, strided(bias),
         *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in results),
-        tiles.table, tiles.total, K, N, *tile.block, rank, k_contiguous, epilogue, dot_precision(target, a.dtype),
+        tiles.table, tiles.total, K, N, *tile.block, rank, k_contiguous, epilogue, precision_of(a.dtype),
         descriptors and not rank, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 

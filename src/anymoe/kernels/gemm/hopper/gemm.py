@@ -29,8 +29,8 @@ from anymoe.kernels.launch import launch
 from anymoe.operands import Gathered, LowRank, Operand, Rows
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
-_SHARED = {rank: gl.NVMMASharedLayout(128, 16, rank=rank) for rank in (2, 3, 4)}
-_BLOCKS = gl.constexpr(_SHARED[2])
+_SHARED = {(size, rank): gl.NVMMASharedLayout(128, 8 * size, rank=rank) for size in (1, 2) for rank in (2, 3, 4)}
+_BLOCKS = gl.constexpr(_SHARED[2, 2])
 
 
 @gluon.jit
@@ -45,7 +45,7 @@ def _start_step(ring, stage, phase, total, adds, HALF: gl.constexpr, FORM: gl.co
 
 
 @gluon.jit
-def _release(ring, stage, phase):
+def release(ring, stage, phase):
     barrier()
     mbarrier.arrive(ring[3].index(stage))
     return advance(stage, phase)
@@ -75,17 +75,17 @@ def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.
                 running = _start_step(ring, stage, phase, total, step > 0, HALF, FORM)
                 turn = store_quarter(words, results, corner, col_tile, buffers, turn, step, ACT)
                 total = hopper.warpgroup_mma_wait(0, deps=(running,))
-                stage, phase = _release(ring, stage, phase)
+                stage, phase = release(ring, stage, phase)
 
             row, col_tile = place(first + later, rows, sizes)
             row += 64 * HALF
             busy = gl.where(row < rows, steps, LEAST_STEPS)  # a group's last tile may have no rows for this half
             for _ in range(LEAST_STEPS, busy):
                 total = hopper.warpgroup_mma_wait(0, deps=(_start_step(ring, stage, phase, total, True, HALF, FORM),))
-                stage, phase = _release(ring, stage, phase)
+                stage, phase = release(ring, stage, phase)
             for _ in range(busy, steps):
                 mbarrier.wait(ring[2].index(stage), phase)
-                stage, phase = _release(ring, stage, phase)
+                stage, phase = release(ring, stage, phase)
 
             if bias is not None:
                 total = _add_bias(total, bias, group, col_tile, sizes[3], ACT)
@@ -143,16 +143,18 @@ def hopper_gemm_kernel(
     )
 
 
-def _whole(tensor: torch.Tensor, block: list[int]) -> TensorDescriptor:
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block, _SHARED[len(block)])
+def whole(tensor: torch.Tensor, block: list[int]) -> TensorDescriptor:
+    layout = _SHARED[tensor.itemsize, len(block)]
+    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), block, layout)
 
 
-def _rows(matrix: Operand | None, cols: int = 64) -> Any:
+def in_groups(matrix: Operand | None, cols: int = 64) -> Any:
     """As `create_ragged_descriptor` lays it out: two outer axes whose strides together step back by `FAR` rows."""
     if not isinstance(matrix, torch.Tensor):
         return (matrix.tokens, matrix.tokens.stride(0)) if isinstance(matrix, Gathered) else None
     stride, shape = matrix.stride(0), [0x7FFF0000, 0x7FFF0000, FAR.value, matrix.shape[1]]
-    return TensorDescriptor(matrix, shape, [2**34 - stride, stride, stride, 1], [1, 1, 64, cols], _SHARED[4])
+    layout = _SHARED[matrix.itemsize, 4]
+    return TensorDescriptor(matrix, shape, [2**34 - stride, stride, stride, 1], [1, 1, 64, cols], layout)
 
 
 def _form(a: Operand, b: Operand, reduces: bool, k_contiguous: bool) -> tuple[Form, torch.Tensor | None]:
@@ -185,14 +187,14 @@ def rows_on_hopper(
     block = [1, 2, 128, 64] if epilogue.paired else [1, 256, 64] if k_contiguous else [1, 64, 256]
     form, order = _form(a, view, False, k_contiguous)
     bias = None if bias is None else bias.contiguous()  # no registers are left for an address a column
-    further = (_rows(term.rows), _whole(term.factor, block)) if term else (None, None)
+    further = (in_groups(term.rows), whole(term.factor, block)) if term else (None, None)
     form = form._replace(further=cdiv(term.rows.shape[1], 64) if term else 0)
-    operands = _rows(a), _whole(view, block), *further, order, strided(bias)
-    _launch(form, epilogue, *operands, *map(_rows, results), offsets, view.shape[0], None, N, a.shape[1])
+    operands = in_groups(a), whole(view, block), *further, order, strided(bias)
+    _launch(form, epilogue, *operands, *map(in_groups, results), offsets, view.shape[0], None, N, a.shape[1])
 
 
 def reduction_on_hopper(a: Rows, b: Rows, c: torch.Tensor, offsets: torch.Tensor) -> None:
     """At most one operand is gathered."""
     form, order = _form(a, b, True, False)
-    operands = _rows(a), _rows(b, 256), None, None, order, None
-    _launch(form, IDENTITY, *operands, _whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)
+    operands = in_groups(a), in_groups(b, 256), None, None, order, None
+    _launch(form, IDENTITY, *operands, whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)

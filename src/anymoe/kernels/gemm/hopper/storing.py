@@ -30,7 +30,7 @@ def _unpack(words, DTYPE: gl.constexpr):
 
 @gluon.jit
 def to_words(block, DTYPE: gl.constexpr):
-    even, odd = block.reshape(64, 128, 2).split()
+    even, odd = block.reshape(64, block.shape[1] // 2, 2).split()
     return _pack(even, odd, DTYPE)
 
 
