@@ -46,7 +46,7 @@ def activate(pre, activation, interleaved):
 def linear(x, weight, bias, factor, precision):
     """fp64 gives the exact result, whatever the precision."""
     if precision and x.dtype != torch.float64:
-        return reference_fp8.linear(x, weight, bias, factor).to(x.dtype)
+        return reference_fp8.linear(x, weight, bias, factor, precision).to(x.dtype)
     return F.linear(x, weight, bias) * (1 if factor is None else factor)
 
 

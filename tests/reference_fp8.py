@@ -34,8 +34,18 @@ def scaled_grouped_mm(a, b, offs, a_scales, b_scales, *, out_dtype=torch.bfloat1
     return c if wide == torch.float64 else c.to(out_dtype)
 
 
-def rounded_product(a, b):
+def microscaled(x):
+    """A matrix rounded to MXFP8 along its rows, in fp32."""
+    spans = torch.nn.functional.pad(x.double(), (0, -x.shape[1] % 32)).unflatten(1, (-(-x.shape[1] // 32), 32))
+    fraction, exponent = torch.frexp(spans.abs().amax(2, keepdim=True) / 448)
+    scales = torch.ldexp(torch.ones_like(fraction), exponent - (fraction == 0.5).int())
+    return ((spans / scales).float().to(FN).double() * scales).flatten(1)[:, : x.shape[1]].float()
+
+
+def rounded_product(a, b, precision):
     """`a @ b.T`, with both rounded to FP8 along the sum."""
+    if precision == "mxfp8":
+        return microscaled(a) @ microscaled(b).T
     (a, a_scales), (b, b_scales) = quantize_rows(a), quantize_rows(b)
     return a.float() @ b.float().T * a_scales[:, None] * b_scales
 
@@ -44,19 +54,21 @@ class Linear(torch.autograd.Function):
     """`factor * (x @ weight.T)`, with all three products in FP8. In backward the factor goes with x."""
 
     @staticmethod
-    def forward(ctx, x, weight, factor):
+    def forward(ctx, x, weight, factor, precision):
+        ctx.precision = precision
         ctx.save_for_backward(x, weight, factor)
-        return factor * rounded_product(x, weight)
+        return factor * rounded_product(x, weight, precision)
 
     @staticmethod
     def backward(ctx, grad):
         x, weight, factor = ctx.saved_tensors
-        back = rounded_product(grad, weight.T)
-        return factor * back, rounded_product(grad.T, (factor * x).T), (back * x).sum(1, keepdim=True)
+        back = rounded_product(grad, weight.T, ctx.precision)
+        grad_weight = rounded_product(grad.T, (factor * x).T, ctx.precision)
+        return factor * back, grad_weight, (back * x).sum(1, keepdim=True), None
 
 
-def linear(x, weight, bias=None, factor=None):
+def linear(x, weight, bias=None, factor=None, precision="fp8_rowwise"):
     """In fp32."""
     factor = x.new_ones(len(x), 1) if factor is None else factor
-    y = Linear.apply(x.float(), weight.float(), factor.float())
+    y = Linear.apply(x.float(), weight.float(), factor.float(), precision)
     return y if bias is None else y + factor.float() * bias

@@ -1,4 +1,4 @@
-"""Train one small MoE language model in bf16 and in FP8, from the same weights on the same batches.
+"""Train one small MoE language model in bf16, FP8 and MXFP8, from the same weights on the same batches.
 
     python benchmarks/ops/fp8_quality.py --out benchmarks/data/fp8_quality.json
 
@@ -85,12 +85,12 @@ def main(out: Path = Path("fp8_quality.json"), steps: int = 500, batch: int = 64
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     runs = {
         name: train(precision, steps, batch, seed, device)
-        for name, precision in (("bf16", None), ("fp8", "fp8_rowwise"))
+        for name, precision in (("bf16", None), ("fp8", "fp8_rowwise"), ("mxfp8", "mxfp8"))
     }
     out.write_text(json.dumps({**describe(device), "seed": seed, **runs}) + "\n")
     for figure in ("last_50_steps", "held_out"):
-        bf16, fp8 = runs["bf16"][figure], runs["fp8"][figure]
-        print(f"{figure}: bf16 {bf16}, FP8 {fp8}, {fp8 / bf16 - 1:+.2%}")
+        losses = {name: run[figure] for name, run in runs.items()}
+        print(figure, *(f"{name} {loss} ({loss / losses['bf16'] - 1:+.2%})" for name, loss in losses.items()))
 
 
 if __name__ == "__main__":

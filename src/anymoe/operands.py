@@ -6,6 +6,8 @@ import torch
 
 DIALECTS = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 SMALLEST_AMAX = 1e-12  # stands in for the largest value of an all-zero block, so that its scale is not 0
+MX = torch.float8_e8m0fnu  # where a type of FP8 is asked for, this one stands for MXFP8, whose scales have it
+BLOCK_VALUES, BLOCK_BYTES = 128 * 128, 128 * 132  # in a block of a `Microscaled`
 SHORT = 64  # rows in the tiles of groups that are no longer than this
 
 # What a step's plan must not depend on: all but the last of a tensor's several sizes, or a number's value.
@@ -60,6 +62,33 @@ class Scaled(NamedTuple):
     @property
     def shape(self) -> torch.Size:
         return self.values.shape
+
+
+class Microscaled(NamedTuple):
+    """Groups of rows in MXFP8, quantized for sums along each row, down each column, or both.
+
+    Every group starts a new tile of 128 rows, and each tensor holds the bytes [tiles, blocks * BLOCK_BYTES]. A block is
+    128 columns of a tile as e4m3fn [lines, the sum], padded with zeros, and then an E8M0 scale for each 32 along the
+    sum. Scale s of line n is at `n % 32 * 16 + n // 32 * 4 + s`, which is how Blackwell's tensor cores take them.
+    """
+
+    by_row: torch.Tensor | None
+    by_column: torch.Tensor | None
+    shape: tuple[int, int]
+    dtype: torch.dtype  # of a product's result
+
+
+def empty_blocks(like: torch.Tensor, tiles: int, width: int) -> torch.Tensor:
+    """The columns that pad the last block are zeros already."""
+    new = like.new_zeros if width % 128 or not width else like.new_empty
+    return new(tiles, max(1, -(-width // 128)) * BLOCK_BYTES, dtype=torch.uint8)
+
+
+def empty_microscaled(
+    like: torch.Tensor, rows: int, width: int, groups: int, by_row: bool, by_column: bool
+) -> Microscaled:
+    first, second = (empty_blocks(like, rows // 128 + groups, width) if made else None for made in (by_row, by_column))
+    return Microscaled(first, second, (rows, width), like.dtype)
 
 
 class Gathered(NamedTuple):

@@ -166,8 +166,8 @@ def _wide_norm(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) ->
     return _norm(replace(shape, hidden=2**14 + shape.hidden), min(tokens, 2), dtype, device, adds=True)
 
 
-def _in_fp8(build: Callable[..., Call]) -> Callable[..., Call]:
-    return lambda *arguments: functools.partial(build(*arguments), precision="fp8_rowwise")
+def _in_fp8(build: Callable[..., Call], precision: str = "fp8_rowwise") -> Callable[..., Call]:
+    return lambda *arguments: functools.partial(build(*arguments), precision=precision)
 
 
 def _quantize_rows(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
@@ -200,6 +200,10 @@ def _without_fp8(target: Target) -> str | None:
     return None if target.fp8 else "no FP8 matrix units"
 
 
+def _without_mxfp8(target: Target) -> str | None:
+    return _without_fp8(target) or (None if target.fp8 == "e4m3fn" else "no FP8 of type e4m3fn")
+
+
 OPERATORS = {
     operator.name: operator
     for operator in (
@@ -225,6 +229,8 @@ OPERATORS = {
         Operator("experts_int4_zeros", _packed(_experts, "int4", _with_zeros)),
         Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
         Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
+        Operator("experts_fp8_full_tiles", _in_fp8(_full_tiles), _without_fp8),
+        Operator("experts_mxfp8", _in_fp8(_experts, "mxfp8"), _without_mxfp8),
         Operator("quantize_rows", _quantize_rows, _without_fp8),
         Operator("quantize_groups_dim0", functools.partial(_quantize_groups, dim=0), _without_fp8),
         Operator("quantize_groups_dim1", functools.partial(_quantize_groups, dim=1), _without_fp8),

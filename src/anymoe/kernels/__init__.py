@@ -3,9 +3,12 @@
 from anymoe.kernels.decode.choose import decoder_for
 from anymoe.kernels.device import fp8_dtypes
 from anymoe.kernels.exchange.dispatch import pack_routing, unpack_routing
+from anymoe.kernels.fp8.mx.choose import check_mxfp8
+from anymoe.kernels.fp8.mx.gemm import mx_reduction, mx_rows
+from anymoe.kernels.fp8.mx.quantize import mx_quantize
 from anymoe.kernels.fp8.quantize_groups import quantize_groups
 from anymoe.kernels.fp8.quantize_rows import quantize_rows
-from anymoe.kernels.gemm.activation_backward import activation_backward
+from anymoe.kernels.gemm.activation_backward import activation_backward, mx_activation_backward
 from anymoe.kernels.gemm.bias import bias_dots, group_sums
 from anymoe.kernels.gemm.choose import gathers
 from anymoe.kernels.gemm.ragged_reduction import ragged_reduction, ragged_reduction_fp8

@@ -71,11 +71,11 @@ def as_epilogue(activation: Activation, interleaved: bool = False) -> Epilogue:
     return Epilogue(activation.function, gated, gated and bool(interleaved), gated and not interleaved, *numbers)
 
 
-def wants_fp8(precision: str | None) -> bool:
-    """Checks a `precision` argument."""
-    if precision not in (None, "fp8_rowwise"):
-        raise ValueError(f"precision is {precision!r}, but must be None or 'fp8_rowwise'")
-    return precision is not None
+def wants_fp8(precision: str | None) -> str:
+    """Checks a `precision` argument, and returns it as the steps take it: empty for None."""
+    if precision not in (None, "fp8_rowwise", "mxfp8"):
+        raise ValueError(f"precision is {precision!r}, but must be None or one of 'fp8_rowwise' and 'mxfp8'")
+    return precision or ""
 
 
 def autocasts(tensor: Any) -> bool:

@@ -19,7 +19,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, *, precision: str | None = No
         b: [G,K,N].
         offs: [G], the cumulative ends of the groups. Ends that fall or pass M are an error on the CPU. On a GPU, where
             reading them would stall the host, each is clamped between the end before it and M.
-        precision: "fp8_rowwise" runs the product and both gradients' products in FP8.
+        precision: "fp8_rowwise" or "mxfp8" runs the product and both gradients' products in FP8.
 
     Returns:
         [M,N], zero past the last group.
@@ -27,7 +27,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, *, precision: str | None = No
     return _grouped_mm(autocast(a), autocast(b), offs, wants_fp8(precision))
 
 
-def _check(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> None:
+def _check(a: Tensor, b: Tensor, offs: Tensor, fp8: str) -> None:
     check_tensor("a", a, ("M", "K"), FLOATS)
     check_tensor("b", b, ("G", a.shape[1], "N"), (a.dtype,), a)
     check_tensor("offs", offs, (b.shape[0],), INTEGERS, a)
@@ -35,23 +35,23 @@ def _check(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> None:
 
 
 @custom_op("grouped_mm", _check)
-def _grouped_mm(run: Backend, a: Batch, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
+def _grouped_mm(run: Backend, a: Batch, b: Tensor, offs: Tensor, fp8: str) -> Tensor:
     precision, groups = dialect(run, fp8), run.groups_from_ends(offs, a.shape[0])
     return run.zero_tail(product(run, a, b, groups, precision), groups.offsets)
 
 
 @_grouped_mm.register_fake
-def _(a: Tensor, b: Tensor, offs: Tensor, fp8: bool) -> Tensor:
+def _(a: Tensor, b: Tensor, offs: Tensor, fp8: str) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[2])
 
 
 @custom_op("grouped_mm_weight_gradient")
-def _weight_gradient(run: Backend, a: Batch, grad: Batch, offs: Tensor, b: Tensor, fp8: bool) -> Tensor:
+def _weight_gradient(run: Backend, a: Batch, grad: Batch, offs: Tensor, b: Tensor, fp8: str) -> Tensor:
     return weight_gradient(run, a, grad, run.groups_from_ends(offs, a.shape[0]), b, dialect(run, fp8))
 
 
 @_weight_gradient.register_fake
-def _(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor, fp8: bool) -> Tensor:
+def _(a: Tensor, grad: Tensor, offs: Tensor, b: Tensor, fp8: str) -> Tensor:
     return empty_weight_gradient(b)
 
 

@@ -6,17 +6,28 @@ import triton.language as tl
 
 from anymoe.activation import Epilogue
 from anymoe.kernels.activation import gate_and_up, gate_term, up_term
-from anymoe.kernels.addressing import at, cdiv, span
+from anymoe.kernels.addressing import at, cdiv, span, strided
+from anymoe.kernels.fp8.mx.blocks import store_by_column, store_by_row
+from anymoe.kernels.fp8.mx.quantize import mx_quantize
 from anymoe.kernels.fp8.scaling import magnitude, multiplier_and_scale
 from anymoe.kernels.launch import launch
-from anymoe.operands import Scaled, Sorted
+from anymoe.kernels.routing.schedule import schedule
+from anymoe.operands import Microscaled, Scaled, Sorted, empty_microscaled
 
 _NARROW, _WIDE = (4, 256, 4), (1, 2048, 8)  # rows, columns, warps
 
 
-@triton.jit(do_not_specialize=["rows", "groups"])
+@triton.jit
+def _microscale(by_row, by_column, tile, first, block, col, width, like):
+    block = block.to(like.dtype.element_ty)
+    store_by_row(by_row, tile, block, first, col, width)
+    store_by_column(by_column, tile, block, first, col, width)
+
+
+@triton.jit(do_not_specialize=["rows", "groups"], do_not_specialize_on_alignment=["table", "tiles"])
 def activation_backward_kernel(
     grad, pre, weights, order, offsets, more, grad_pre, grad_weights, q, scales, rows, groups, width,
+    table, tiles, by_row, by_column, weighted,
     ACT: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """From `grad = dy @ down` [R,I], not yet weighted, and the pre-activation, with a = activation(pre) and weight w:
@@ -24,9 +35,20 @@ def activation_backward_kernel(
     `grad_pre = w * grad * a'`, `grad_weights = sum(grad * a) + more`, and `w * a` over `grad`, for down's gradient.
     The second saves keeping the experts' outputs, and the third their activations. Skipped rows get zeros.
     With q, `grad_pre` is also quantized by rows, read back while it is still in the cache.
+
+    With a `table` of tiles, a program takes a quarter of one, and skipped rows are left alone. `grad_pre` then also
+    goes to the blocks `by_row` and `by_column` in MXFP8, and `w * a` to `weighted`.
     """
-    row = span(tl.program_id(0), ROWS)
-    exists, live = row < rows, row < tl.load(offsets + groups)
+    if table is None:
+        row = span(tl.program_id(0), ROWS)
+        exists, live = row < rows, row < tl.load(offsets + groups)
+    else:
+        tile, first = tl.program_id(0) // (128 // ROWS), tl.program_id(0) % (128 // ROWS) * ROWS
+        if tile >= tl.load(tiles):
+            return
+        entry, lane = table + at(tile, 3), first + tl.arange(0, ROWS)
+        row, live = tl.load(entry + 1).to(tl.int64) + lane, lane < tl.load(entry + 2)
+        exists = live
     slot = tl.load(order + row, exists, other=0).to(tl.int64)
     weight = tl.load(weights + slot, live, other=0.0).to(tl.float32)[:, None]
     narrow, wide = at(row, width)[:, None], at(row, 2 * width if ACT.gated else width)[:, None]
@@ -62,6 +84,14 @@ def activation_backward_kernel(
             tl.store(grad_pre + wide + col, grad_gate, write)
             if ACT.paired:
                 tl.store(grad_pre + wide + width + col, grad_up, write)
+        if table is not None:
+            _microscale(None, weighted, tile, first, weight * value, block * COLS, width, pre)
+            if ACT.interleaved:
+                _microscale(by_row, by_column, tile, first, both, block * 2 * COLS, 2 * width, pre)
+            else:
+                _microscale(by_row, by_column, tile, first, grad_gate, block * COLS, width, pre)
+                if ACT.paired:
+                    _microscale(by_row, by_column, tile, first, grad_up, width + block * COLS, 2 * width, pre)
     by_weight = tl.sum(total, 1)
     if more is not None:
         by_weight += tl.load(more + slot, live, other=0.0)
@@ -99,6 +129,32 @@ def activation_backward(
     launch(
         activation_backward_kernel, (cdiv(R, rows),), grad, pre.contiguous(), weights.contiguous(), slots.order,
         slots.offsets, more, grad_pre, grad_weights, *(scaled[:2] if scaled else (None, None)),
-        R, len(slots.offsets) - 1, width, epilogue, rows, cols, num_warps=warps,
+        R, len(slots.offsets) - 1, width, *[None] * 5, epilogue, rows, cols, num_warps=warps,
     )  # fmt: skip
     return grad_pre, scaled, grad_weights
+
+
+def mx_activation_backward(
+    grad: torch.Tensor,
+    pre: torch.Tensor,
+    weights: torch.Tensor,
+    slots: Sorted,
+    more: torch.Tensor | None,
+    epilogue: Epilogue,
+    by_column: bool,
+) -> tuple[torch.Tensor, Microscaled, torch.Tensor, Microscaled]:
+    """Likewise, with the second in MXFP8 by rows. `by_column` adds that direction, and the weighted activation."""
+    (R, width), G, groups = grad.shape, len(slots.offsets) - 1, slots.groups
+    if width % 32:  # a scale would span the end of the gate and the start of the up half
+        grad_pre, _, grad_weights = activation_backward(grad, pre, weights, slots, more, epilogue, None)
+        quantized = mx_quantize(grad_pre, groups, True, by_column)
+        return grad_pre, quantized, grad_weights, mx_quantize(grad, groups, False, by_column)
+    grad_pre, grad_weights, tiles = pre.new_empty(pre.shape), weights.new_zeros(weights.shape), schedule(groups, R, 128)
+    quantized = empty_microscaled(pre, R, pre.shape[1], G, True, by_column)
+    weighted = empty_microscaled(pre, R, width, G, False, by_column)
+    launch(
+        activation_backward_kernel, (4 * tiles.most,), grad, pre.contiguous(), weights.contiguous(), slots.order,
+        slots.offsets, more, grad_pre, grad_weights, None, None, R, G, width, tiles.table, tiles.total,
+        *map(strided, (quantized.by_row, quantized.by_column, weighted.by_column)), epilogue, 32, 64, num_warps=8,
+    )  # fmt: skip
+    return grad_pre, quantized, grad_weights, weighted

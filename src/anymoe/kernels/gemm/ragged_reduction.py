@@ -40,6 +40,13 @@ def _store(c, group, row, col, M, N, block):
 
 
 @triton.jit
+def store_halves(c, group, row, col, M, N, total):
+    low, high = halves(total)
+    _store(c, group, row, col, M, N, low)
+    _store(c, group, row, col + low.shape[1], M, N, high)
+
+
+@triton.jit
 def _sum_tile(
     a, b, a_scales, b_scales, c, group, start, count, row_tile, col_tile, M, N,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
@@ -59,10 +66,7 @@ def _sum_tile(
         rows, cols = span(row_tile, ROWS), span(col_tile, COLS)
         by_row, by_col = (a_scales + at(group, M), 1), (b_scales + at(group, N), 1)
         total = scale_product(total, by_row, rows, rows < M, by_col, cols, cols < N)
-
-    low, high = halves(total)
-    _store(c, group, row, col, M, N, low)
-    _store(c, group, row, col + COLS // 2, M, N, high)
+    store_halves(c, group, row, col, M, N, total)
 
 
 @triton.jit(do_not_specialize=["groups"])

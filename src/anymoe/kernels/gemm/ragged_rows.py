@@ -72,6 +72,39 @@ def _product(
     return c
 
 
+@triton.jit
+def finish_tile(
+    c, term, bias, left, right, activated, group, start, count, col_tile, cols, inside, N,
+    RANK: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Adds the term and the bias to a tile's sum, stores the results that are given, and returns the sum."""
+    ROWS: tl.constexpr = c.shape[0]
+    COLS: tl.constexpr = c.shape[1]
+    HALF: tl.constexpr = COLS // 2
+    if RANK > 0:  # unrolled, each step would take its own tensor memory in Triton 3.6
+        for first in tl.range(0, RANK, 16, num_stages=1):
+            lane = tl.arange(0, ROWS)
+            rows, factor = term_blocks(term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK)
+            c = dot(rows, factor, c, PRECISION)
+    c = add_bias(c, bias, group, cols, inside)
+
+    low, high = halves(c)
+    if left is not None:
+        if ACT.paired:
+            store_rows(left, start, count, col_tile * HALF, N // 2, low)
+            store_rows(right, start, count, col_tile * HALF, N // 2, high)
+        else:
+            store_rows(left, start, count, col_tile * COLS, N, low)
+            store_rows(right, start, count, col_tile * COLS + HALF, N, high)
+    if activated is not None:
+        if ACT.gated:
+            store_rows(activated, start, count, col_tile * HALF, N // 2, activate(c, ACT))
+        else:
+            store_rows(activated, start, count, col_tile * COLS, N, gate_term(low, ACT)[0])
+            store_rows(activated, start, count, col_tile * COLS + HALF, N, gate_term(high, ACT)[0])
+    return c
+
+
 @triton.jit(do_not_specialize_on_alignment=["table", "total"])
 def ragged_rows_kernel(
     a, b, a_scales, b_scales, term, bias, left, right, activated, table, total, K, N,
@@ -85,7 +118,6 @@ def ragged_rows_kernel(
     and `right` receive the halves of a tile. They are c's two halves when those are paired, and otherwise both c.
     FP8 operands come with scales [M] and [G,N]. A low-rank `term` is a further step of the sum.
     """
-    HALF: tl.constexpr = COLS // 2
     row_tiles, col_tiles = tl.load(total), tl.cdiv(N, COLS)
     for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0), flatten=PERSIST):
         row_tile, col_tile = swizzle(tile, row_tiles, col_tiles)
@@ -98,35 +130,26 @@ def ragged_rows_kernel(
             lane = tl.arange(0, ROWS)
             by_col = (b_scales[0] + at(group, b_scales[1]), b_scales[2])
             c = scale_product(c, a_scales, start.to(tl.int64) + lane, lane < count, by_col, cols, inside)
-        if RANK > 0:  # unrolled, each step would take its own tensor memory in Triton 3.6
-            for first in tl.range(0, RANK, 16, num_stages=1):
-                lane = tl.arange(0, ROWS)
-                rows, factor = term_blocks(
-                    term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK
-                )
-                c = dot(rows, factor, c, "ieee" if PRECISION == "by_steps" else PRECISION)
-        c = add_bias(c, bias, group, cols, inside)
-
-        low, high = halves(c)
-        if left is not None:
-            if ACT.paired:
-                store_rows(left, start, count, col_tile * HALF, N // 2, low)
-                store_rows(right, start, count, col_tile * HALF, N // 2, high)
-            else:
-                store_rows(left, start, count, col_tile * COLS, N, low)
-                store_rows(right, start, count, col_tile * COLS + HALF, N, high)
-        if activated is not None:
-            if ACT.gated:
-                store_rows(activated, start, count, col_tile * HALF, N // 2, activate(c, ACT))
-            else:
-                store_rows(activated, start, count, col_tile * COLS, N, gate_term(low, ACT)[0])
-                store_rows(activated, start, count, col_tile * COLS + HALF, N, gate_term(high, ACT)[0])
+        finish_tile(
+            c, term, bias, left, right, activated, group, start, count, col_tile, cols, inside, N, RANK, ACT,
+            "ieee" if PRECISION == "by_steps" else PRECISION,
+        )  # fmt: skip
 
 
 def _view(b: torch.Tensor, epilogue: Epilogue, k_contiguous: bool) -> torch.Tensor:
     """A descriptor sees b with its contiguous dimension last, and paired columns as [2, N/2]."""
     view = b.unflatten(2, (2, b.shape[2] // 2)) if epilogue.paired else b
     return view.movedim(1, -1) if k_contiguous else view
+
+
+def split_results(
+    c: torch.Tensor | None, activated: torch.Tensor | None, epilogue: Epilogue
+) -> tuple[torch.Tensor | None, ...]:
+    """The kernels' `left`, `right` and `activated`."""
+    if epilogue.paired and c is not None:
+        half = c.shape[1] // 2
+        return c.narrow(1, 0, half), c.narrow(1, half, half), activated
+    return c, c, activated
 
 
 def _launch(
@@ -141,10 +164,7 @@ def _launch(
 ) -> None:
     (a, a_scales, _), (b, b_scales, _) = unpack(rows), unpack(stack)
     (M, K), N, target = rows.shape, b.shape[2], current_target()
-    results = (c, c, activated)
-    if epilogue.paired and c is not None:
-        results = c.narrow(1, 0, N // 2), c.narrow(1, N // 2, N // 2), activated
-    k_contiguous = b.stride(1) == 1
+    results, k_contiguous = split_results(c, activated, epilogue), b.stride(1) == 1
     view = _view(b, epilogue, k_contiguous)
     tensors = a, view, *(result for result in results if result is not None)
     if term is not None:

@@ -56,7 +56,7 @@ def experts(
         down_bias: [E,H], added before the weighting.
         interleaved: gate and up rows alternate in `gate_up`; otherwise the gate half comes first.
         weight_input: weight each expert's input instead of its output, as Llama 4 does.
-        precision: "fp8_rowwise" runs all the products, forward and backward, in FP8.
+        precision: "fp8_rowwise" or "mxfp8" runs all the products, forward and backward, in FP8.
         gate_up_adapter, down_adapter: `(a, b)` or `(a, b, scale)`, [E,r,in] and [E,out,r] in any float dtype. The stack
             acts as if `scale * b @ a` were added to it.
         adapter_dropout: the share of each adapter's input to drop. Above 0, nothing is fused.
@@ -124,7 +124,7 @@ def _run(
     second: tuple[Any, ...],
     activation: Any,
     rows: int | None,
-    fp8: bool,
+    fp8: str,
 ) -> Tensor:
     if isinstance(activation, Epilogue):
         tensors = (x, ids, weights, *first, *second)
@@ -153,18 +153,18 @@ def _run_dropping(
     second: tuple[Any, ...],
     activation: Any,
     rows: int | None,
-    fp8: bool,
+    fp8: str,
 ) -> Tensor:
     """An adapter's input now differs from its stack's, so each factor acts as a stack of its own."""
     weight, bias, a, b, *packing, scale = first
     pre, _, *slots = autograd.up(x, ids, weight, bias, None, None, *packing, 1.0, rows, fp8)
     ends = Sorted(*slots).offsets[1:]
     if a is not None:
-        low = autograd.up(F.dropout(x, share), ids, *Projection(a.to(x.dtype)), rows, False)[0]
+        low = autograd.up(F.dropout(x, share), ids, *Projection(a.to(x.dtype)), rows, "")[0]
         pre = pre + grouped_mm(low * scale, b.mT.to(x.dtype), ends)
     activated, (weight, bias, a, b, *packing, scale) = _activated(activation, pre, second), second
     y = autograd.down(activated, weights, weight, bias, None, None, *packing, 1.0, *slots, fp8)[0]
     if a is None:
         return y
     low = grouped_mm(F.dropout(activated, share), a.mT.to(x.dtype), ends)
-    return y + autograd.down(low * scale, weights, *Projection(b.to(x.dtype)), *slots, False)[0]
+    return y + autograd.down(low * scale, weights, *Projection(b.to(x.dtype)), *slots, "")[0]

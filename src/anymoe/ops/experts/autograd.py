@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.projection import Projection
-from anymoe.operands import empty_in_order_of, empty_sorted, padded_rank
+from anymoe.operands import empty_in_order_of, empty_microscaled, empty_sorted, padded_rank
 from anymoe.ops.backend import Step
 from anymoe.ops.custom import custom_op
 from anymoe.ops.experts import steps
@@ -63,8 +63,12 @@ def _empty_gradients(like: Tensor, projection: Projection, wanted: Wanted) -> li
 
 @_down_backward.register_fake
 def _(grad: Tensor, pre: Tensor, weights: Tensor, low: Any, down: Projection, *rest: Any) -> tuple[Maybe, ...]:
-    *_, wanted, _, quantizes = rest
-    scaled = pre.new_empty(pre.shape, dtype=torch.uint8), pre.new_empty(pre.shape[0], dtype=torch.float32)
+    *_, wanted, fp8, quantizes = rest
+    scaled: tuple[Maybe, Maybe]
+    if fp8 == "mxfp8":
+        scaled = empty_microscaled(pre, pre.shape[0], pre.shape[1], down.weight.shape[0], True, wanted.weight)[:2]
+    else:
+        scaled = pre.new_empty(pre.shape, dtype=torch.uint8), pre.new_empty(pre.shape[0], dtype=torch.float32)
     first = pre.new_empty(pre.shape), *(scaled if quantizes else (None, None)), weights.new_empty(weights.shape)
     return *first, *_empty_gradients(grad, down, wanted)
 
@@ -111,7 +115,7 @@ def _backward(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe, ...]:
         return (None,) * len(needs)
     pre, *saved = ctx.saved_tensors
     free_saved_tensors(ctx)
-    for_down, slots, for_up, quantizes = saved[:8], saved[8:12], saved[12:], fp8 and needs[0]
+    for_down, slots, for_up, quantizes = saved[:8], saved[8:12], saved[12:], bool(fp8) and needs[0]
     grad_pre, q, scales, grad_weights, *of_down = _down_backward(
         grad, pre, *for_down, *ctx.rests[1], *slots, *ctx.epilogue, True, *needs[11:15], fp8, quantizes
     )

@@ -15,7 +15,7 @@ def check_step(
     down: Projection,
     epilogue: Epilogue | None,
     rows: int | None,
-    fp8: bool,
+    fp8: str,
     trains: bool = False,
 ) -> None:
     """Takes what `steps.forward` does. Without an epilogue, the activation is the caller's own, of any width."""
@@ -34,5 +34,5 @@ def check_step(
             check_tensor(f"{name}_adapter[0]", a, (count, "r", inputs), FLOATS, x)
             check_tensor(f"{name}_adapter[1]", b, (count, outputs, a.shape[1]), FLOATS, x)
         if fp8 and format:
-            raise ValueError(f"precision is 'fp8_rowwise', but must be None, since {name} is packed as {format}")
+            raise ValueError(f"precision is {fp8!r}, but must be None, since {name} is packed as {format}")
     check_counts("ids", ids.numel(), "down", count)

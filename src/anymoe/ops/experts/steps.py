@@ -12,7 +12,7 @@ from torch import Tensor
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Stack
 from anymoe.formats.projection import Projection
-from anymoe.operands import Batch, Count, Groups, LowRank, Operand, Rows, Scaled, Shuffled, Sorted
+from anymoe.operands import MX, Batch, Count, Groups, LowRank, Microscaled, Operand, Rows, Scaled, Shuffled, Sorted
 from anymoe.ops.backend import Backend
 from anymoe.ops.gemm import Fp8, dialect, product, weight_gradient
 
@@ -38,20 +38,20 @@ def forward(
     down: Projection,
     epilogue: Epilogue,
     rows: Count | None,
-    fp8: bool,
+    fp8: str,
     trains: bool,
 ) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
     """The result and, if it `trains`, what backward needs: the pre-activation, both lows and the fields of `Sorted`."""
     if not (trains or fp8) and (decode := run.decoder_for(ids, gate_up.stack, down.stack)):
         return decode(x, ids, weights, gate_up, down, epilogue), None, None, None, None, None, None, None
 
-    pre, first_low, low, slots, activated = _activate(run, x, ids, gate_up, down, epilogue, rows, fp8, trains)
+    pre, first_low, low, slots, activated = _activate(run, x, ids, gate_up, down, epilogue, rows, fp8, trains, True)
     y = run.combine(_project(run, activated, low, down, slots, dialect(run, fp8)), slots.inverse, weights)
     if pre is None:
         return y, None, None, None, None, None, None, None
 
     def likely_backward() -> None:
-        grads = down_backward(run, y, pre, weights, low, down, slots, epilogue, _likely(down), fp8, fp8)
+        grads = down_backward(run, y, pre, weights, low, down, slots, epilogue, _likely(down), fp8, bool(fp8))
         up_backward(run, *grads[:3], x, first_low, gate_up, slots, _likely(gate_up), fp8)
 
     run.compile_ahead(likely_backward)
@@ -73,7 +73,7 @@ def start(
     down: Projection,
     epilogue: Epilogue,
     rows: Count | None,
-    fp8: bool,
+    fp8: str,
     trains: bool,
 ) -> tuple[Any, ...]:
     """As much of `forward` as backward needs, with the result unwritten; and then the activation, for `finish`."""
@@ -91,7 +91,7 @@ def finish(
     slots: Sorted,
     values: Batch,
     planes: int,
-    fp8: bool,
+    fp8: str,
 ) -> Tensor:
     """Writes the result."""
     activated = Shuffled(values, planes) if planes else values
@@ -106,19 +106,22 @@ def _activate(
     down: Projection,
     epilogue: Epilogue,
     rows: int | None,
-    fp8: bool,
+    fp8: str,
     trains: bool,
-) -> tuple[Maybe, Maybe, Maybe, Sorted, Tensor | Shuffled]:
+    quantizes: bool = False,
+) -> tuple[Maybe, Maybe, Maybe, Sorted, Any]:
+    """If it `quantizes`, an activation that only a product in MXFP8 will read is written in that form alone."""
     precision, slots = dialect(run, fp8), run.sort(ids, len(down.weight), rows)
     pre = x.new_empty(slots.order.shape[0], gate_up.weight.shape[1]) if trains else None
     first_low = _low(run, slots.rows_of(x), gate_up, slots.groups)
     tokens = _sorted_rows(run, x, slots, gate_up.stack.mT, precision)
-    activated = _project(run, tokens, first_low, gate_up, slots, precision, epilogue, pre, down.stack)
+    reader = down.stack if precision != MX or (quantizes and down.a is None) else None
+    activated = _project(run, tokens, first_low, gate_up, slots, precision, epilogue, pre, reader)
     return pre, first_low, _low(run, activated, down, slots.groups), slots, activated
 
 
 def up(
-    run: Backend, x: Batch, ids: Batch, gate_up: Projection, rows: Count | None, fp8: bool
+    run: Backend, x: Batch, ids: Batch, gate_up: Projection, rows: Count | None, fp8: str
 ) -> tuple[Tensor, Maybe, Tensor, Tensor, Tensor, Tensor]:
     """The half before a caller's own activation, which will read every row: [R,2I], the low, and `Sorted`'s fields."""
     precision, slots = dialect(run, fp8), run.sort(ids, len(gate_up.weight), rows)
@@ -128,7 +131,7 @@ def up(
 
 
 def down(
-    run: Backend, activated: Batch, weights: Batch, down: Projection, slots: Sorted, fp8: bool
+    run: Backend, activated: Batch, weights: Batch, down: Projection, slots: Sorted, fp8: str
 ) -> tuple[Tensor, Maybe]:
     """The half after it: the result, and the low."""
     low = _low(run, activated, down, slots.groups)
@@ -147,7 +150,7 @@ def _low(run: Backend, rows: Rows | Shuffled, projection: Projection, groups: Gr
 
 def _project(
     run: Backend,
-    rows: Rows | Shuffled,
+    rows: Rows | Shuffled | Microscaled,
     low: Maybe,
     projection: Projection,
     slots: Sorted,
@@ -178,26 +181,33 @@ def down_backward(
     slots: Sorted,
     epilogue: Epilogue,
     wanted: Wanted,
-    fp8: bool,
+    fp8: str,
     quantizes: bool,
 ) -> tuple[Tensor, Maybe, Maybe, Tensor, Maybe, Maybe, Maybe, Maybe]:
-    """The gradient of `pre`; if it `quantizes`, the same as FP8 bytes and scales; and those of `weights` and `down`."""
+    """The gradient of `pre`; if it `quantizes`, the same as two tensors for `up_backward`; and those of the rest.
+
+    The two are FP8 bytes and scales or, in MXFP8, the blocks by rows and, if the weights train, by columns.
+    """
     precision, groups, grad_a, grad_b = dialect(run, fp8), slots.groups, None, None
     term = _low_gradient(run, slots.rows_of(grad), down, groups)
     if wanted.b and down.b is not None:
         low = run.weigh(low, weights, slots.order, slots.offsets)
         grad_b = run.factor_gradient(low, slots.rows_of(grad), groups, down.b.mT).mT
     rows = _sorted_rows(run, grad, slots, down.stack, precision)
+    if precision == MX:
+        rows = run.mx_quantize(rows, groups, True, wanted.weight)
     weighted = product(run, rows, down.stack, groups, precision, term=term)  # which the next launch makes of it
     through_bias = None if down.bias is None else run.bias_dots(grad, down.bias, slots)
-    grad_pre, scaled, grad_weights = run.activation_backward(
-        weighted, pre, weights, slots, through_bias, epilogue, precision if quantizes else None
-    )
+    middle = weighted, pre, weights, slots, through_bias, epilogue
+    if precision == MX and quantizes:
+        grad_pre, (q, scales, *_), grad_weights, right = run.mx_activation_backward(*middle, wanted.weight)
+    else:
+        grad_pre, scaled, grad_weights = run.activation_backward(*middle, precision if quantizes else None)
+        (q, scales), right = (scaled.values.view(torch.uint8), scaled.scales) if scaled else (None, None), weighted
     if wanted.a and term is not None:
         grad_a = run.factor_gradient(term.rows, weighted, groups, term.factor)
-    grad_down = weight_gradient(run, rows, weighted, groups, down.weight, precision) if wanted.weight else None
+    grad_down = weight_gradient(run, rows, right, groups, down.weight, precision) if wanted.weight else None
     grad_bias = run.group_sums(slots.rows_of(grad), slots.offsets, weights) if wanted.bias else None
-    q, scales = (scaled.values.view(torch.uint8), scaled.scales) if scaled else (None, None)
     return grad_pre, q, scales, grad_weights, grad_down, grad_bias, grad_a, grad_b
 
 
@@ -211,7 +221,7 @@ def up_backward(
     gate_up: Projection,
     slots: Sorted,
     wanted: Wanted,
-    fp8: bool,
+    fp8: str,
 ) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:
     """The gradients of x and `gate_up`. x is needed only for those of the weight and of a."""
     precision, groups = dialect(run, fp8), slots.groups
@@ -219,14 +229,18 @@ def up_backward(
     term = _low_gradient(run, grad, gate_up, groups) if wanted.input or wanted.a else None
     if wanted.b and gate_up.b is not None:
         grad_b = run.factor_gradient(low, grad, groups, gate_up.b.mT).mT
+    blocks = Microscaled(q, scales, (grad.shape[0], grad.shape[1]), grad.dtype) if precision == MX else None
     if wanted.input:
-        operand: Operand = grad
-        if precision and q is not None and scales is not None:
+        operand: Operand | Microscaled = grad
+        if blocks and q is not None:
+            operand = blocks
+        elif precision and q is not None and scales is not None:
             operand = Scaled(q.view(precision), scales, grad.dtype)
         grad_x = run.combine(product(run, operand, gate_up.stack, groups, precision, term=term), slots.inverse)
     if wanted.a and x is not None and term is not None:
         grad_a = run.factor_gradient(term.rows, slots.rows_of(x), groups, term.factor)
     if wanted.weight and x is not None:
         rows = _sorted_rows(run, x, slots, gate_up.stack.mT, precision)
-        grad_gate_up = weight_gradient(run, grad, rows, groups, gate_up.weight, precision)
+        left = blocks if blocks and scales is not None and scales.numel() else grad
+        grad_gate_up = weight_gradient(run, left, rows, groups, gate_up.weight, precision)
     return grad_x, grad_gate_up, run.group_sums(grad, slots.offsets) if wanted.bias else None, grad_a, grad_b

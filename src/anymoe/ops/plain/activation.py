@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anymoe.activation import Epilogue
-from anymoe.operands import Scaled, Sorted
+from anymoe.operands import Microscaled, Scaled, Sorted
+from anymoe.ops.plain.mx import mx_quantize
 from anymoe.ops.plain.quantize import quantize_rows
 
 
@@ -83,3 +84,11 @@ def activation_backward(
     grad_weights.view(-1)[order] += (g * value).sum(1)
     grad[:used] = weight * value
     return grad_pre, quantize_rows(grad_pre, fp8) if fp8 else None, grad_weights.to(weights.dtype)
+
+
+def mx_activation_backward(
+    grad: Tensor, pre: Tensor, weights: Tensor, slots: Sorted, more: Tensor | None, epilogue: Epilogue, by_column: bool
+) -> tuple[Tensor, Microscaled, Tensor, Microscaled]:
+    grad_pre, _, grad_weights = activation_backward(grad, pre, weights, slots, more, epilogue, None)
+    quantized = mx_quantize(grad_pre, slots.groups, True, by_column)
+    return grad_pre, quantized, grad_weights, mx_quantize(grad, slots.groups, False, by_column)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Codes, Stack, decode
-from anymoe.operands import Groups, LowRank, Rows, Scaled, Sorted
+from anymoe.operands import Groups, LowRank, Microscaled, Rows, Scaled, Sorted
 from anymoe.ops.plain.activation import activate
+from anymoe.ops.plain.mx import mx_dequantize, mx_quantize, rounded
 from anymoe.ops.plain.quantize import quantize_groups
 from anymoe.ops.plain.routing import copied
 
@@ -40,10 +41,24 @@ def _scaled_rows(a: Scaled, b: Scaled, offsets: Tensor, bias: Tensor | None) -> 
     return c.to(a.dtype)
 
 
+def _microscaled_rows(a: Microscaled, b: Tensor, offsets: Tensor, bias: Tensor | None, start: Tensor | None) -> Tensor:
+    x = mx_dequantize(a, Groups(offsets), False)
+    c = x.new_zeros(a.shape[0], b.shape[2]) if start is None else start
+    for group, rows in _groups(offsets):
+        torch.addmm(c[rows] + (0 if bias is None else bias[group]), x[rows], rounded(b[group]), out=c[rows])
+    return c.to(a.dtype)
+
+
 def _product(
-    a: Tensor | Scaled, b: Stack | Scaled, offsets: Tensor, bias: Tensor | None, start: Tensor | None = None
+    a: Tensor | Scaled | Microscaled,
+    b: Stack | Scaled,
+    offsets: Tensor,
+    bias: Tensor | None,
+    start: Tensor | None = None,
 ) -> Tensor:
     """The sum begins at `start`, which is in fp32."""
+    if isinstance(a, Microscaled):
+        return _microscaled_rows(a, cast(Tensor, b), offsets, bias, start)
     if isinstance(a, Scaled) or isinstance(b, Scaled):
         c = _scaled_rows(cast(Scaled, a), cast(Scaled, b), offsets, bias)
         return c if start is None else c.add_(start)
@@ -61,7 +76,7 @@ def _product(
 
 
 def ragged_rows(
-    a: Tensor | Scaled,
+    a: Tensor | Scaled | Microscaled,
     b: Stack | Scaled,
     groups: Groups,
     bias: Tensor | None = None,
@@ -77,6 +92,11 @@ def ragged_rows(
         product = _product(a, b, groups.offsets, bias, further)
     c = product if c is None else c.copy_(product)
     return c if epilogue == IDENTITY else activate(c.float(), epilogue).to(c.dtype)
+
+
+def mx_rows(a: Microscaled, b: Tensor, groups: Groups, *rest: Any, quantizes: bool = False) -> Tensor | Microscaled:
+    result = ragged_rows(a, b, groups, *rest)
+    return mx_quantize(result, groups, True, False) if quantizes else result
 
 
 def packed_rows(*arguments: Any) -> Tensor:
@@ -99,6 +119,10 @@ def ragged_reduction_fp8(a: Rows, b: Rows, groups: Groups, fp8: torch.dtype) -> 
     left, right = (quantize_groups(copied(x), groups, fp8) for x in (a, b))
     c = ragged_reduction(left.values.float(), right.values.float(), groups)
     return (c * left.scales[:, :, None] * right.scales[:, None, :]).to(left.dtype)
+
+
+def mx_reduction(a: Microscaled, b: Microscaled, groups: Groups) -> Tensor:
+    return ragged_reduction(mx_dequantize(a, groups, True), mx_dequantize(b, groups, True), groups).to(a.dtype)
 
 
 def group_sums(rows: Rows, offsets: Tensor, weights: Tensor | None = None) -> Tensor:
