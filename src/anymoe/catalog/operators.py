@@ -229,7 +229,6 @@ OPERATORS = {
         Operator("experts_int4_zeros", _packed(_experts, "int4", _with_zeros)),
         Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
         Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
-        Operator("experts_fp8_full_tiles", _in_fp8(_full_tiles), _without_fp8),
         Operator("experts_mxfp8", _in_fp8(_experts, "mxfp8"), _without_mxfp8),
         Operator("quantize_rows", _quantize_rows, _without_fp8),
         Operator("quantize_groups_dim0", functools.partial(_quantize_groups, dim=0), _without_fp8),
