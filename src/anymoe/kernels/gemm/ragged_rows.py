@@ -18,15 +18,15 @@ from anymoe.kernels.addressing import (
     strided,
     swizzle,
 )
-from anymoe.kernels.device import current_target, dot_precision
-from anymoe.kernels.fp8.scaling import scale_product
-from anymoe.kernels.gemm.choose import for_rows
+from anymoe.kernels.device import current_target
+from anymoe.kernels.fp8.scaling import accumulate, scale_product
+from anymoe.kernels.gemm.choose import for_rows, precision_of
 from anymoe.kernels.launch import launch
 from anymoe.kernels.low_rank.factors import arranged
 from anymoe.kernels.low_rank.term import term_blocks, term_of
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.kernels.routing.spread import copied
-from anymoe.operands import Groups, LowRank, Operand, unpack
+from anymoe.operands import Groups, LowRank, Operand, Scaled, unpack
 
 
 @triton.jit
@@ -67,7 +67,41 @@ def _product(
         c = tl.zeros((ROWS, COLS), tl.float32)
         for k in range(0, K, DEPTH):
             rows = load_rows(a, start, count, 0, k, K, ROWS, DEPTH)
-            c = dot(rows, _load_weights(b, group, k, col_tile, K, N, DEPTH, COLS, K_CONTIGUOUS, ACT), c, PRECISION)
+            weights = _load_weights(b, group, k, col_tile, K, N, DEPTH, COLS, K_CONTIGUOUS, ACT)
+            c = accumulate(rows, weights, c, PRECISION)
+    return c
+
+
+@triton.jit
+def finish_tile(
+    c, term, bias, left, right, activated, group, start, count, col_tile, cols, inside, N,
+    RANK: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Adds the term and the bias to a tile's sum, stores the results that are given, and returns the sum."""
+    ROWS: tl.constexpr = c.shape[0]
+    COLS: tl.constexpr = c.shape[1]
+    HALF: tl.constexpr = COLS // 2
+    if RANK > 0:  # unrolled, each step would take its own tensor memory in Triton 3.6
+        for first in tl.range(0, RANK, 16, num_stages=1):
+            lane = tl.arange(0, ROWS)
+            rows, factor = term_blocks(term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK)
+            c = dot(rows, factor, c, PRECISION)
+    c = add_bias(c, bias, group, cols, inside)
+
+    low, high = halves(c)
+    if left is not None:
+        if ACT.paired:
+            store_rows(left, start, count, col_tile * HALF, N // 2, low)
+            store_rows(right, start, count, col_tile * HALF, N // 2, high)
+        else:
+            store_rows(left, start, count, col_tile * COLS, N, low)
+            store_rows(right, start, count, col_tile * COLS + HALF, N, high)
+    if activated is not None:
+        if ACT.gated:
+            store_rows(activated, start, count, col_tile * HALF, N // 2, activate(c, ACT))
+        else:
+            store_rows(activated, start, count, col_tile * COLS, N, gate_term(low, ACT)[0])
+            store_rows(activated, start, count, col_tile * COLS + HALF, N, gate_term(high, ACT)[0])
     return c
 
 
@@ -84,7 +118,6 @@ def ragged_rows_kernel(
     and `right` receive the halves of a tile. They are c's two halves when those are paired, and otherwise both c.
     FP8 operands come with scales [M] and [G,N]. A low-rank `term` is a further step of the sum.
     """
-    HALF: tl.constexpr = COLS // 2
     row_tiles, col_tiles = tl.load(total), tl.cdiv(N, COLS)
     for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0), flatten=PERSIST):
         row_tile, col_tile = swizzle(tile, row_tiles, col_tiles)
@@ -97,35 +130,26 @@ def ragged_rows_kernel(
             lane = tl.arange(0, ROWS)
             by_col = (b_scales[0] + at(group, b_scales[1]), b_scales[2])
             c = scale_product(c, a_scales, start.to(tl.int64) + lane, lane < count, by_col, cols, inside)
-        if RANK > 0:  # unrolled, each step would take its own tensor memory in Triton 3.6
-            for first in tl.range(0, RANK, 16, num_stages=1):
-                lane = tl.arange(0, ROWS)
-                rows, factor = term_blocks(
-                    term, group, start.to(tl.int64) + lane, lane < count, cols, inside, first, RANK
-                )
-                c = dot(rows, factor, c, PRECISION)
-        c = add_bias(c, bias, group, cols, inside)
-
-        low, high = halves(c)
-        if left is not None:
-            if ACT.paired:
-                store_rows(left, start, count, col_tile * HALF, N // 2, low)
-                store_rows(right, start, count, col_tile * HALF, N // 2, high)
-            else:
-                store_rows(left, start, count, col_tile * COLS, N, low)
-                store_rows(right, start, count, col_tile * COLS + HALF, N, high)
-        if activated is not None:
-            if ACT.gated:
-                store_rows(activated, start, count, col_tile * HALF, N // 2, activate(c, ACT))
-            else:
-                store_rows(activated, start, count, col_tile * COLS, N, gate_term(low, ACT)[0])
-                store_rows(activated, start, count, col_tile * COLS + HALF, N, gate_term(high, ACT)[0])
+        finish_tile(
+            c, term, bias, left, right, activated, group, start, count, col_tile, cols, inside, N, RANK, ACT,
+            "ieee" if PRECISION == "by_steps" else PRECISION,
+        )  # fmt: skip
 
 
 def _view(b: torch.Tensor, epilogue: Epilogue, k_contiguous: bool) -> torch.Tensor:
     """A descriptor sees b with its contiguous dimension last, and paired columns as [2, N/2]."""
     view = b.unflatten(2, (2, b.shape[2] // 2)) if epilogue.paired else b
     return view.movedim(1, -1) if k_contiguous else view
+
+
+def split_results(
+    c: torch.Tensor | None, activated: torch.Tensor | None, epilogue: Epilogue
+) -> tuple[torch.Tensor | None, ...]:
+    """The kernels' `left`, `right` and `activated`."""
+    if epilogue.paired and c is not None:
+        half = c.shape[1] // 2
+        return c.narrow(1, 0, half), c.narrow(1, half, half), activated
+    return c, c, activated
 
 
 def _launch(
@@ -140,15 +164,18 @@ def _launch(
 ) -> None:
     (a, a_scales, _), (b, b_scales, _) = unpack(rows), unpack(stack)
     (M, K), N, target = rows.shape, b.shape[2], current_target()
-    results = (c, c, activated)
-    if epilogue.paired and c is not None:
-        results = c.narrow(1, 0, N // 2), c.narrow(1, N // 2, N // 2), activated
-    k_contiguous = b.stride(1) == 1
+    results, k_contiguous = split_results(c, activated, epilogue), b.stride(1) == 1
     view = _view(b, epilogue, k_contiguous)
     tensors = a, view, *(result for result in results if result is not None)
     if term is not None:
         term = LowRank(term.rows, arranged(term.factor, term.rows.dtype, rank_last=k_contiguous))
-    if (choice := for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous)) is None:
+    choice = for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous, term is not None)
+    if choice is None and isinstance(rows, Scaled) and b_scales is not None:
+        from anymoe.kernels.gemm.hopper.fp8 import fp8_rows_on_hopper
+
+        fp8_rows_on_hopper(rows, view, b_scales, groups.offsets, bias, results, epilogue)
+        return
+    if choice is None:
         from anymoe.kernels.gemm.hopper.gemm import rows_on_hopper
 
         further = term and LowRank(term.rows, _view(term.factor, epilogue, k_contiguous))
@@ -168,7 +195,7 @@ def _launch(
         TensorDescriptor.from_tensor(view, block) if descriptors else strided(b),
         strided(a_scales), strided(b_scales), low, strided(bias),
         *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in results),
-        tiles.table, tiles.total, K, N, *tile.block, rank, k_contiguous, epilogue, dot_precision(target, a.dtype),
+        tiles.table, tiles.total, K, N, *tile.block, rank, k_contiguous, epilogue, precision_of(a.dtype),
         descriptors and not rank, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
