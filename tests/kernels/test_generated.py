@@ -38,20 +38,45 @@ def compiled(kernel_name, target, name, tokens):
     return found
 
 
-def barrier_code(target):
+def barrier_code(target, handshake=False):
     from anymoe.check.triton_internals import _Driver
     from anymoe.kernels.exchange.barrier import barrier_kernel
+    from anymoe.kernels.exchange.handshake import handshake_kernel
 
     triton.runtime.driver.set_active(_Driver(TARGETS[target]))
     words = torch.zeros(8, dtype=torch.int64)
-    return barrier_kernel.warmup(words, words, 0, 2, 10**10, 64, num_warps=1, grid=(1,)).asm["amdgcn"]
+    if handshake:
+        kernel = handshake_kernel.warmup(*[words] * 5, 0, 2, 10**10, *[0] * 6, 2, 64, num_warps=1, grid=(1,))
+    else:
+        kernel = barrier_kernel.warmup(words, words, 0, 2, 10**10, 64, num_warps=1, grid=(1,))
+    return kernel.asm["amdgcn" if target.startswith("gfx") else "ptx"]
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "gfx942"])
 def test_the_barrier_waits_for_its_clock_and_its_write_back(target):
     code = stand_in.run(barrier_code, target)
     assert set(re.findall(r"s_memrealtime .*\n\s*(.*)", code)) == {"s_waitcnt lgkmcnt(0)"}
-    assert re.search(r"buffer_wbl2.*\n\s*s_waitcnt vmcnt\(0\)", code[: code.index("atomic_swap")])
+    before_the_flag = code[code.index("atomic_swap") : code.index("global_store")]
+    assert re.search(r"buffer_wbl2.*\n\s*s_waitcnt vmcnt\(0\)", before_the_flag)
+
+
+def test_nvidias_ranks_meet_by_release_stores_and_acquire_loads():
+    """GPUs that reach each other over PCIe have no atomics on each other's memory."""
+    code = stand_in.run(barrier_code, "sm_120", True)
+    assert not re.search(r"\s(atom|red)\.", code)
+    assert code.index("st.release.sys") < code.index("ld.acquire.sys")
+
+
+@pytest.mark.parametrize(("target", "uncached"), [("gfx90a", "glc"), ("gfx1201", "SCOPE_SYS")])
+def test_amds_ranks_meet_by_uncached_loads_between_two_local_fences(target, uncached):
+    code = stand_in.run(barrier_code, target, True)
+    atomics = list(re.finditer(r"\w+_atomic_.*", code))
+    assert len(atomics) == 2
+    (own,) = {re.search(r"s\[\d+:\d+\]", atomic[0])[0] for atomic in atomics}  # one base for all lanes: `state`
+    assert re.search(rf"_load_\w+ .*{re.escape(own)}.*(0x8|offset:8)", code[: atomics[0].start()])  # the fault's word
+    waits = re.findall(r"global_load_\w+ v\S+ v\S+ off.*", code[atomics[0].end() : atomics[1].start()])
+    assert waits
+    assert all(uncached in load for load in waits)
 
 
 def test_the_portable_packed_kernel_keeps_off_hoppers_asynchronous_instructions():
