@@ -263,6 +263,33 @@ def test_tokens_are_compared_in_the_replays_of_a_graph(device, transport):
     ranks.run(2, captured, device, transport)
 
 
+def stepped_in_a_graph(device, transport):
+    """Past the steps that are compared anyway, the gradients come to differ."""
+    layer = shard_experts(build(device=device), everyone(device), transport=transport, capacity=8, timeout=60)
+    optimizer, weight = torch.optim.SGD([layer.router.weight], 1.0), layer.router.weight
+    weight.grad = torch.ones_like(weight)
+    for _ in range(watch.EARLY):
+        optimizer.step()
+    replay = mock.patch.object(watch, "capturing", return_value=True)(lambda _: optimizer.step())
+    if device.type == "cuda":
+        gc.collect()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            optimizer.step()
+        replay = graph.replay
+    replay()
+    check(layer)
+    weight.grad += dist.get_rank()
+    replay()
+    with pytest.raises(ValueError, match=r"router\.weight differs between ranks 0 and 1"):
+        layer.state_dict()
+
+
+def test_weights_are_compared_in_the_replays_of_a_graph(device, transport):
+    if device.type == "cuda" and transport == "collective":
+        pytest.skip("a graph cannot hold gloo's all-reduce")
+    ranks.run(2, stepped_in_a_graph, device, transport)
+
+
 def only_the_experts(way):
     """The shared expert differs by design."""
     layer = build(shared_intermediate=12)

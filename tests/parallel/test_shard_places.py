@@ -68,13 +68,31 @@ def test_ranks_in_layers_that_were_sharded_separately(device, transport, world, 
     assert re.search(r"ranks (0 and 1|1 and 2) are in different exchanges: .* of a lone Experts", error)
 
 
+@torch.no_grad()
+def in_either_transport(device, odd):
+    (first, _), (_, second) = (build(device, transport)[0] for transport in ("peer", "collective"))
+    for layer in (first, second):
+        layer(*batch(device, 0))
+    mine = second if dist.get_rank() in odd else first
+    return error_of(mine, lambda: mine(*batch(device, 0)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.kernels
+def test_ranks_in_exchanges_of_different_transports(device):
+    (error,) = set(ranks.run(3, in_either_transport, device, [0, 2], fresh=True))
+    assert "rank 1 is in the dispatch of 0 and rank 2 is in the dispatch of 1" in error
+
+
 def late_in_turn(device):
     """Each rank keeps the other waiting for longer than it takes to look for ranks that wait apart."""
     layers, whole = build(device, "peer", separately=True)
-    for turn, rank in enumerate([None, None, 0, 1]):
+    others, more = build(device, "collective")
+    layers, whole = layers.append(others[0]), whole.append(more[0])
+    for turn, rank in enumerate([None, None, None, 0, 1, 0, 0]):
         time.sleep(2.5 * (rank == dist.get_rank()))
         with torch.no_grad():
-            torch.testing.assert_close(layers[turn % 2](*batch(device, 0)), whole[turn % 2](*batch(device, 0)))
+            torch.testing.assert_close(layers[turn % 3](*batch(device, 0)), whole[turn % 3](*batch(device, 0)))
     anymoe.parallel.check(layers)
 
 

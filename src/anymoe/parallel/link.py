@@ -89,6 +89,12 @@ class Link:
             )
         return self.transport.move(tensors, splits, rows, reverse, True, int(stage), tag, zero=False)
 
+    def gather(self, tag: Tensor, stage: Stage, rows: Tensor) -> Tensor:
+        """Over the peer transport: [ranks, rows, width], every rank's."""
+        splits = rows.new_full((self.size,), len(rows), dtype=torch.int64)
+        table, _ = self.move(tag, stage, [rows.repeat(self.size, 1)], splits, len(rows) * self.size, False)
+        return table.view(self.size, *rows.shape)
+
     def line_up(self, tag: Tensor, wait: bool) -> None:
         """Goes before another kind of collective, in which ranks that are out of step would hang or abort.
 

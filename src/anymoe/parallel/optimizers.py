@@ -20,8 +20,7 @@ from anymoe.parallel.agreement import gather
 from anymoe.parallel.gradients import as_gradients
 from anymoe.parallel.overwriting import follow_checkpoints
 from anymoe.parallel.state import check_own, cut_like
-from anymoe.parallel.transport.collective import capturing
-from anymoe.parallel.watch import EARLY, STEPS, WATCHES
+from anymoe.parallel.watch import WATCHES
 from anymoe.private import wraps
 from anymoe.private.torch import in_backward
 
@@ -128,11 +127,11 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         return
     _outermost.clear()
     record.steps += 1
-    if (record.steps <= EARLY or record.steps % STEPS == 0) and not in_backward():
+    if (due := [watch for watch in WATCHES.values() if watch.is_due(record.steps)]) and not in_backward():
         held = _ids(optimizer)
-        for watch in list(WATCHES.values()):
+        for watch in due:
             watch.routers.confirm(held)
-            if not capturing(watch.device) and not held.isdisjoint(map(id, watch.replicas().values())):
+            if not held.isdisjoint(map(id, watch.replicas().values())):
                 watch.see_step(record.steps)
 
 

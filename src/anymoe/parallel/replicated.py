@@ -20,9 +20,7 @@ def sum_over_ranks(part: Tensor, layer: Layer) -> Tensor:
 def _sum(part: Tensor, tag: Tensor, name: str, backward: bool) -> Tensor:
     link, rows, stage = LINKS[name], len(part), Stage.SUM_BACKWARD if backward else Stage.SUM
     if link.peer and rows * link.size <= (link.capacity or 0):  # few rows: every rank sends all of them to every rank
-        splits = part.new_full((link.size,), rows, dtype=torch.int64)
-        parts, _ = link.move(tag, stage, [part.repeat(link.size, 1)], splits, rows * link.size, False)
-        return parts.view(link.size, *part.shape).sum(0, dtype=torch.float32).to(part.dtype)
+        return link.gather(tag, stage, part).sum(0, dtype=torch.float32).to(part.dtype)
     table = link.meet(tag, stage, rows, part.shape[1])
     for rank in (rank for rank, theirs in enumerate(table) if theirs != table[0]):
         raise ValueError(

@@ -21,6 +21,7 @@ from anymoe.parallel.link import Link
 from anymoe.parallel.routers import Routers
 from anymoe.parallel.transport.collective import capturing
 from anymoe.parallel.transport.headers import different_tokens
+from anymoe.parallel.transport.places import Stage
 
 EARLY, STEPS, CALLS = 3, 16, 32  # comparisons that are awaited; then optimizer steps, and calls, between two
 _WEIGHTS, _VALUES, _TOKENS = 256, 64, 256  # the most that are sampled: weights, values of each, tokens of a call
@@ -46,6 +47,9 @@ class Watch:
         self.latest = self.last = 0  # the addresses of the tags of the latest call, and of the last pass's last
         self.routers = Routers()
         self.unseen = self.in_graph = False  # whether calls since `before_step`, or any replays, may have drifted
+        with torch.inference_mode(False):  # by rank, the weights that have differed after a step in a graph's replay
+            self.strayed = torch.zeros(link.size, _WEIGHTS, dtype=torch.bool, device=device)
+        self.explain_strayed: Explain | None = None
         self.stepping = link.add_layer("the weights after an optimizer's step")
         self.passes = self.noted = 0
         self.pending: dict[str, tuple[Tensor, Any, Explain]] = {}
@@ -114,10 +118,14 @@ class Watch:
         self.unseen = False
         self._finish_tokens()
 
+    def is_due(self, step: int) -> bool:
+        """Whether `see_step` follows an optimizer's step, counted from 1. One in a graph stands for all its replays."""
+        return step <= EARLY or step % STEPS == 0 or capturing(self.device)
+
     def see_step(self, step: int) -> None:
-        """After an optimizer's step, counted from 1."""
-        self.link.line_up(self.stepping.tag, wait=step <= EARLY)
-        self.compare_weights(wait=step <= EARLY, stepped=True)
+        wait = step <= EARLY and not capturing(self.device)
+        self.link.line_up(self.stepping.tag, wait)
+        self.compare_weights(wait, stepped=True)
 
     def meet(self, call: str) -> None:
         self.link.check()
@@ -127,6 +135,7 @@ class Watch:
         """Raises what the comparisons under way have found. A rank may call it alone."""
         self._finish_tokens()
         self._finish("weights")
+        self._finish_replays(self.strayed, self.explain_strayed)
 
     def _add_up(self, x: Tensor, row: Tensor) -> Tensor:
         """Adds tokens up under random signs, which keeps the relative distance between two ranks' tokens."""
@@ -149,11 +158,15 @@ class Watch:
     def _finish_tokens(self) -> None:
         self._finish("tokens")
         if self.in_graph and not self.link.peer:
+            self._finish_replays(self.replayed, _explain_tokens)
+
+    def _finish_replays(self, differences: Tensor, explain: Explain | None) -> None:
+        if explain is not None:
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)  # a graph may have been replayed on any stream
-            drifted = self.replayed.to("cpu", copy=True)
-            self.replayed.zero_()
-            _judge(drifted, _explain_tokens)
+            found = differences.to("cpu", copy=True)
+            differences.zero_()
+            _judge(found, explain)
 
     def _given(self) -> list[tuple[str, Tensor]]:
         if (module := self.module()) is not None:
@@ -197,6 +210,12 @@ class Watch:
             name = names[row] if row < len(names) else "a weight"
             return f"{name} differs between ranks 0 and {rank}, but all must hold the same: {advice}"
 
+        if capturing(self.device):
+            rows = samples[: len(names)]
+            self.strayed[:, : len(names)] |= _differences(self._gather_in_graph(rows), noise)
+            self.explain_strayed = explain
+            return
+        self._finish_replays(self.strayed, self.explain_strayed)
         if not wait:
             self._start("weights", samples, noise, explain)
             return
@@ -216,11 +235,21 @@ class Watch:
 
     def _share(self, rows: Tensor, noise: float) -> Tensor:
         """The `_differences` of all ranks' rows."""
+        return _differences(self._gather(rows), noise)
+
+    def _gather(self, rows: Tensor) -> Tensor:
         with torch.inference_mode(False):  # gloo's threads cannot write to inference tensors
             table = rows.new_zeros(self.link.size, *rows.shape)
             table[self.link.rank] = rows
             dist.all_reduce(table, group=self.link.group)
-        return _differences(table, noise)
+        return table
+
+    def _gather_in_graph(self, rows: Tensor) -> Tensor:
+        """Over `peer` if there is room, since a graph cannot hold every group's all-reduce."""
+        link, tag = self.link, self.stepping.tag
+        if not link.peer or not (most := (link.capacity or 0) // link.size):
+            return self._gather(rows)
+        return torch.cat([link.gather(tag, Stage.COMPARISON, part) for part in rows.split(most)], 1)
 
     def _finish(self, kind: str) -> None:
         if kind in self.pending:

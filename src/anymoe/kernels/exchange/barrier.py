@@ -1,5 +1,6 @@
 """A barrier among ranks, on the device, that gives up after a time and names the rank that it waited for."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -10,7 +11,8 @@ from anymoe.kernels.launch import launch
 
 _WAITING, _LATE, _GAVE_UP = tl.constexpr(1), tl.constexpr(1 << 61), tl.constexpr(1 << 62)
 _MARK_BITS, _RANK_BITS, _MARKED = tl.constexpr(MARK_BITS), tl.constexpr(RANK_BITS), tl.constexpr(MARKED)
-_PATIENCE = tl.constexpr(2 * 10**9)  # nanoseconds between two looks at the board
+PATIENCE = 2 * 10**9  # nanoseconds between two looks at the board
+_PATIENCE = tl.constexpr(PATIENCE)
 
 
 @triton.jit
@@ -103,6 +105,21 @@ def wait_for_all(table, state, rank, world, timeout, place, LANES: tl.constexpr)
 def barrier_kernel(table, state, rank, world, timeout: tl.int64, LANES: tl.constexpr):
     if tl.load(state + 1) == 0:
         wait_for_all(table, state, rank, world, timeout, None, LANES)
+
+
+@triton.jit(do_not_specialize=["rank", "place"])
+def notice_kernel(table, rank, place, LANES: tl.constexpr):
+    board, lane = words(tl.load(table)), tl.arange(0, LANES)
+    post(board + 1 + lane, tl.where(place < 0, 0, _mark(rank, place)), lane == rank)
+    tl.store(words(tl.load(table + 1)), _look(board, lane))
+
+
+def notice(table: torch.Tensor, rank: int, place: int) -> None:
+    """Marks where this rank's host waits or, with -1, that it does not; and fetches the verdict.
+
+    `table` holds the addresses of the board and of the host's word for the verdict.
+    """
+    launch(notice_kernel, (1,), table, rank, place, 1 << RANK_BITS, num_warps=1)
 
 
 def lanes(world: int, warps: int) -> int:

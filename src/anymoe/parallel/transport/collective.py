@@ -52,18 +52,25 @@ class Collective:
         mine = [place, first, second, 0]
         if peer is not None:
             mine[3], peer.calls = peer.calls, 0
-        if (line := self.places.line) is not None:
-            table = self.tell(torch.tensor(mine, device="cpu"), line, peer and peer.poll)
-        elif capturing(self.device):
-            table = [mine]
-        else:
-            if peer is not None:
-                peer.check()
-            table = self.tell(torch.tensor(mine, device=self.device))
+        with self._watching(place, peer) as poll:
+            if (line := self.places.line) is not None:
+                table = self.tell(torch.tensor(mine, device="cpu"), line, poll)
+            elif capturing(self.device):
+                table = [mine]
+            else:
+                if peer is not None:
+                    peer.check()
+                table = self.tell(torch.tensor(mine, device=self.device), None, poll)
         if any(row != mine for row in table) and all(row[3] for row in table) and not capturing(self.device):
             peer.check()
         self.places.compare([row[0] for row in table])
         return [row[1:3] for row in table]
+
+    def _watching(self, place: int, peer: Any) -> contextlib.AbstractContextManager[Any]:
+        """How a host that waits hears of a fault from the devices. Without a `peer`, it tells them where it is."""
+        if peer is not None or not self.places.boards or capturing(self.device):
+            return contextlib.nullcontext(peer and peer.poll)
+        return next(iter(self.places.boards.values())).waiting(place, self.places.mismatch)
 
     def move(
         self, tensors: Sequence[Tensor], splits: Tensor, rows: int | None, reverse: bool, raw: bool, place: int
@@ -113,7 +120,7 @@ class Collective:
     ) -> None:
         """With a time-out that names the rank. Under NCCL that needs the host to wait, which it does if `blocks`.
 
-        `poll` ends a wait on the `line` by raising.
+        `poll` ends a wait by raising.
         """
         self.check()
         if poll is not None:
@@ -124,7 +131,7 @@ class Collective:
             options.timeout = datetime.timedelta(seconds=seconds)
         work = (self.group if line is None else line).alltoall_base(target, source, received, sent, options)
         if poll is not None:
-            self._attend(work, line, poll)
+            self._attend(work, line or self.group, poll, deadline if nccl else None)
         try:
             # NCCL's own timed wait sleeps for a millisecond at a time, and ends the process when the time is up.
             while nccl and blocks and not work.is_completed():
@@ -138,13 +145,14 @@ class Collective:
                 raise silence(self.lost, seconds) from error
             raise
 
-    def _attend(self, work: Any, line: Any, poll: Callable[[], None]) -> None:
-        """Returns when the work has ended, well or not."""
-        while True:
+    def _attend(self, work: Any, line: Any, poll: Callable[[], None], deadline: float | None) -> None:
+        """Returns when the work has ended, well or not. NCCL's has a `deadline` in place of a timed wait."""
+        while deadline is None or time.monotonic() < deadline:
             ended = work.is_completed()
-            with contextlib.suppress(RuntimeError):
-                work.wait(_GLANCE)
-                return
+            if deadline is None:
+                with contextlib.suppress(RuntimeError):
+                    work.wait(_GLANCE)
+                    return
             try:
                 poll()  # also if it failed: a rank that has raised the same fault may have left
             except Exception:

@@ -55,6 +55,7 @@ def connect(collective: Collective) -> "Peer":
     together(lambda: _require(settings, device, places))
 
     from anymoe.kernels.exchange.buffers import offset_of
+    from anymoe.parallel.transport.board import Board
     from anymoe.parallel.transport.peer import Peer
 
     # The trial needs rows for all ranks, however few the user does.
@@ -75,11 +76,12 @@ def connect(collective: Collective) -> "Peer":
         peer, boards = together(lambda: Peer(collective, trial, *shared)), collective.places.boards
         if not all(gather(group, device, device in boards)):
             board = share(head, head)  # the first rank's serves all
-            boards[device] = board[1][0], board
+            boards[device] = together(lambda: Board(board[1][0], board, group.rank(), device))
     together(lambda: _rehearse(peer))
     together(lambda: probe(peer))
     peer.settings, peer.board = settings, boards[device]
-    peer.buffers.state[3] = peer.board[0]
+    peer.buffers.state[3] = peer.board.address
+    peer.board.peers.add(peer)
     peer.buffers = peer.buffers._replace(max_rows=settings.max_rows or 0)
     return peer
 

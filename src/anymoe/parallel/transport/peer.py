@@ -1,6 +1,7 @@
 """The transport over Triton kernels and memory that all ranks can address. The host never waits in a call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ class Peer:
         self.fault = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=buffer.is_cuda)  # the kernels write it
         table = torch.tensor([*addresses, self.fault.data_ptr()], device=self.device)
         self.buffers = make_buffers(table, collective.rank, settings.max_rows, settings.timeout)
-        self.board: tuple[int, object] = 0, None  # its address, and what keeps that valid
+        self.board: Any = None
         self.sketch, self.tolerance = sketch_in(self.buffers.state)  # every call compares the ranks' sketches
         self.calls, self.raised = 0, False  # since the hosts last met; whether the program has been told of a fault
 

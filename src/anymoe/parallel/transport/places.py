@@ -39,7 +39,7 @@ class Places:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.names = ["a layer"]  # the first stands for one whose number is not at hand
         store = dist.PrefixStore(gather(group, device, uuid.uuid4().hex)[0], group.get_group_store())
-        self.boards: dict[torch.device, tuple[int, object]] = {}  # the peer transports': an address, and its holder
+        self.boards: dict[torch.device, Any] = {}  # the peer transports'
         self.line: Any = None
         try:
             line, failure = dist.ProcessGroupGloo(store, group.rank(), group.size(), _CONNECTING), None
