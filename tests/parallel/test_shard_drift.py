@@ -433,7 +433,7 @@ def lost_rank(device):
     x = torch.randn(2, H, device=device)
     y = layer(x)
     with (
-        mock.patch("anymoe.parallel.dispatch._bring_back", side_effect=lambda *_: os._exit(0))
+        mock.patch("anymoe.parallel.route._bring_back", side_effect=lambda *_: os._exit(0))
         if dist.get_rank()
         else contextlib.nullcontext()
     ):

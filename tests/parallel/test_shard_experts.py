@@ -1,17 +1,26 @@
-"""A sharded layer against the same layer whole, which every rank runs on all ranks' tokens."""
+"""Sharded experts give one process's results and gradients, or the same error on every rank."""
 
 import copy
 import functools
-import os
 
 import pytest
 import torch
 import torch.distributed as dist
+from sharding import (
+    ANY,
+    CLOSE,
+    INTERPRETED,
+    H,
+    Recomputed,
+    choices,
+    compare,
+    everyone,
+    rounded_to_fp8,
+    step,
+    transports,
+)
 from torch import nn
 from torch._inductor import config as inductor_config
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 import anymoe
 import ranks
@@ -19,66 +28,6 @@ import reference
 from anymoe.formats import Packed, pack
 from anymoe.nn import Experts, MoE
 from anymoe.parallel import check, shard_experts
-
-H = 64
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-ANY = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # for tests that the interpreter adds nothing to
-CLOSE = {"rtol": 1e-4, "atol": 1e-5}
-
-
-def everyone(device):
-    return DeviceMesh.from_group(dist.group.WORLD, device.type)
-
-
-def transports(device):
-    """The keywords of each transport that runs here. The interpreter adds nothing to the collective one."""
-    peer, collective = {"transport": "peer", "capacity": 48}, {"transport": "collective"}
-    return [peer] if INTERPRETED else [collective, peer] if device.type == "cuda" else [collective]
-
-
-def whole(tensor, like):
-    """Over gloo, which gathers only on the CPU. The gate and up halves are joined."""
-    if isinstance(tensor, DTensor):
-        parts = [None] * dist.get_world_size()
-        dist.all_gather_object(parts, tensor.to_local().detach().cpu())
-        (placement,) = tensor.placements
-        tensor = torch.cat(parts, placement.dim) if placement.is_shard() else parts[dist.get_rank()]
-    return tensor.to(like.device).view(like.shape)
-
-
-def choices(tokens, top_k, experts, device, dtype=torch.float32):
-    """With repeated ids, and some that are skipped."""
-    x, ids = torch.randn(tokens, H).to(dtype), torch.randint(-1, experts + 1, (tokens, top_k))
-    return x.to(device), ids.to(device), torch.rand(tokens, top_k).to(device)
-
-
-def step(module, x, ids, weights, upstream, call=None):
-    """The result, then the gradients of x, the weights and the parameters that train."""
-    x, weights = x.clone().requires_grad_(), weights.clone().requires_grad_()
-    y = (module if call is None else call)(x, ids, weights)
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    return [y.detach(), *torch.autograd.grad(y, [x, weights, *parameters], upstream)]
-
-
-def compare(module, x, ids, weights, counts=None, close=CLOSE, wrap=lambda module: module, **options):
-    """`counts` deals the tokens out; without it every rank has all. Returns this rank's results."""
-    sharded = shard_experts(copy.deepcopy(module), everyone(x.device), **options)
-    upstream, rank = torch.randn(x.shape).to(x), dist.get_rank()
-    mine = slice(None) if counts is None else slice(sum(counts[:rank]), sum(counts[: rank + 1]))
-    expected = step(module, x, ids, weights, upstream)
-    with reference.poisoned():
-        got = step(sharded, x[mine], ids[mine], weights[mine], upstream[mine], wrap(sharded))
-        with torch.no_grad():
-            inferred = sharded(x[mine], ids[mine], weights[mine])
-    check(sharded)
-    torch.testing.assert_close([inferred, *got[:3]], [tensor[mine] for tensor in (expected[0], *expected[:3])], **close)
-    scale = len(counts) if counts and options.get("gradients") != "sum" else 1
-    for ours, theirs in zip(got[3:], expected[3:], strict=True):
-        if ours.shape == theirs.shape and not isinstance(ours, DTensor) and counts:  # a weight that is not sharded
-            dist.all_reduce(ours)
-            ours = ours / scale
-        torch.testing.assert_close(whole(ours, theirs) * scale, theirs, **close)
-    return [tensor.to_local() if isinstance(tensor, DTensor) else tensor for tensor in got]
 
 
 def own_tokens(device, top_k):
@@ -206,7 +155,7 @@ def low_precision(device):
         module.precision = None
         compare(module, *tokens, [17, 23], {"rtol": 0.03, "atol": 0.02}, **options)
         module.precision = "fp8_rowwise"  # rows and groups hold the same values as in one process, so round alike
-        compare(module, *tokens, [17, 23], {"rtol": 0.03, "atol": 0.02}, **options)
+        compare(module, rounded_to_fp8(tokens[0]), *tokens[1:], [17, 23], {"rtol": 0.03, "atol": 0.02}, **options)
     compare(module, *tokens, None, {"rtol": 0.1, "atol": 0.15}, split="intermediate")
 
     mixed = shard_experts(Experts(H, 16, 4, device=device), everyone(device), **transports(device)[-1])
@@ -217,19 +166,6 @@ def low_precision(device):
 
 def test_bf16_fp8_and_autocast():
     ranks.run(2, low_precision, ANY)
-
-
-class Recomputed(nn.Module):
-    """Runs its experts in one checkpoint after another. A compiler may repeat those in any order."""
-
-    def __init__(self, experts, depth):
-        super().__init__()
-        self.experts, self.depth = experts, depth
-
-    def forward(self, x, ids, weights):
-        for _ in range(self.depth):
-            x = checkpoint(lambda x: self.experts(x, ids, weights).sin(), x, use_reentrant=False)
-        return x
 
 
 def recomputed(device):
@@ -337,8 +273,11 @@ def refusals():
     narrow = Experts(H, 128, 4)
     del narrow.down_proj
     narrow.down_proj = pack(torch.ones(4, H, 128), "fp8_block")
+    lone = Experts(H, 128, 1)
+    del lone.down_proj
+    lone.down_proj = narrow.down_proj.select(experts=slice(1))
     for bad, options, message in [
-        (Experts(H, 16, 3), {}, "1 has 3 experts, but must have a multiple of the mesh's 2 ranks"),
+        (lone, {}, "1 has 1 packed experts, which at 1 a rank leaves the last of the 2 ranks none"),
         (Experts(H, 15, 4), {"split": "intermediate"}, "width of 15"),
         (narrow, {"split": "intermediate"}, "a block for each of the 2 ranks"),
         (Experts(H, 16, 4, activation=normalised), {"split": "intermediate"}, "each column alone"),
@@ -349,6 +288,11 @@ def refusals():
         (Experts(H, 16, 4), {"gradients": "max"}, "gradients is 'max'"),
         (Experts(H, 16, 4), {"capacity": 0}, "capacity is 0"),
         (Experts(H, 16, 4), {"capacity": 8 + rank}, "capacity is 8 on rank 0 and 9 on rank 1"),
+        (Experts(H, 16, 4), {"overlap": 0}, "overlap is 0"),
+        (Experts(H, 16, 4), {"overlap": 1 + rank}, "overlap is 1 on rank 0 and 2 on rank 1"),
+        (Experts(H, 16, 4), {"overlap": 2, "transport": "peer"}, "overlap is 2, but must be 1 under"),
+        (Experts(H, 16, 4), {"ranks_per_machine": 3}, "ranks_per_machine is 3, but must be None or divide"),
+        (Experts(H, 16, 4), {"ranks_per_machine": 1, "transport": "peer"}, "needs all 2 in one machine"),
         (Experts(H, 16, 4), {"timeout": 0}, "timeout is 0"),
         (Experts(H, 16, 4), {"transport": "pigeon"}, "transport is 'pigeon'"),
     ]:

@@ -29,14 +29,14 @@ class _ScaleGradient(torch.autograd.Function):
         return grad * ctx.factor, None
 
 
-def _each(pairs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+def each_factor(pairs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
     return {keyword: (change(a), change(b), *scale) for keyword, (a, b, *scale) in pairs.items()}
 
 
 def cut_factors(pairs: dict[str, Any], layout: Layout, split: str, part: slice) -> dict[str, Adapter]:
     """What goes with this rank's `part` of the experts, or of their width."""
     if split == "experts":
-        return _each(pairs, lambda factor: factor[part])
+        return each_factor(pairs, lambda factor: factor[part])
     cut: dict[str, Any] = {}
     for keyword, (a, b, *scale) in pairs.items():
         if keyword == "down_adapter":
@@ -48,7 +48,7 @@ def cut_factors(pairs: dict[str, Any], layout: Layout, split: str, part: slice) 
 
 def for_averaging(pairs: dict[str, Adapter], divisor: int) -> dict[str, Adapter]:
     """With tokens of their own. The wrapper's mean over the ranks joins the parts, so dispatch's division is undone."""
-    return pairs if divisor == 1 else _each(pairs, lambda factor: _ScaleGradient.apply(factor, divisor))
+    return pairs if divisor == 1 else each_factor(pairs, lambda factor: _ScaleGradient.apply(factor, divisor))
 
 
 def completed(pairs: dict[str, Adapter], layer: Layer, hidden: int) -> dict[str, Adapter]:
@@ -60,4 +60,4 @@ def completed(pairs: dict[str, Adapter], layer: Layer, hidden: int) -> dict[str,
         width = math.gcd(factor.numel(), hidden // 2 or 1)  # a row of fp32 fits where a token of 16 bits does
         return sum_gradient(factor.reshape(-1, width), layer).view(factor.shape)
 
-    return _each(pairs, summed)
+    return each_factor(pairs, summed)

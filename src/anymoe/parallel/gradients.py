@@ -32,7 +32,7 @@ def _spread(grad: Tensor | None, spec: Any) -> DTensor | None:
     if grad is None:
         return None
     if grad.requires_grad:  # for a gradient of this gradient
-        return DTensor.from_local(grad, spec.mesh, spec.placements)
+        return DTensor.from_local(grad, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
     return _assemble(grad.contiguous(), spec)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anymoe.parallel.agreement import gather
+from anymoe.parallel.transfers import Lane
 from anymoe.parallel.transport.choose import open_transport
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT, Settings, row_bytes
 from anymoe.parallel.transport.places import Stage
@@ -43,14 +46,29 @@ class Layer:
 
 
 class Link:
-    """One transport, and so one buffer, for any number of layers."""
+    """One transport, and so one buffer, for any number of layers.
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, settings: Settings, transport: str) -> None:
+    Attributes:
+        relays: the number of machines if tokens take two hops, and otherwise 0.
+        chunks: that a call's tokens are cut into.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        settings: Settings,
+        transport: str,
+        machines: int = 1,
+        chunks: int = 1,
+    ) -> None:
         self.transport: Any
         self.transport, self.hosts, self.reason = open_transport(group, settings, device, transport)
         self.device, self.layers = device, weakref.WeakValueDictionary[int, Layer]()  # by the address of the tag
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self.capacity, self.peer, self.row_bytes = settings.max_rows, self.transport.name == "peer", settings.row_bytes
+        self.relays, self.chunks = machines if 1 < machines < self.size and not self.peer else 0, chunks
+        self.lane = Lane(device, self.size, machines)
         # As a number, it would give ranks different compiled graphs, with their sums in different orders.
         with torch.inference_mode(False):
             self.is_first = torch.full((), self.rank == 0, device=device)
@@ -110,11 +128,16 @@ class Link:
         """Makes another collective's result NaN, as the peer transport's own are, if that has a fault."""
         return total.masked_fill_(self.transport.buffers.state[1] != 0, torch.nan) if self.peer else total
 
-    def carry(self, tensors: list[Tensor], sent: list[int], received: list[int], least: int = 0) -> list[Tensor]:
-        """Over the collective transport: the rows received, padded to `least`. The GPU may be idle, so it is brief."""
+    def carry(
+        self, tensors: list[Tensor], sent: list[int], received: list[int], least: int = 0, into: Tensor | None = None
+    ) -> list[Tensor]:
+        """Over the collective transport: the rows received, padded to `least`, the first tensor's `into` that.
+
+        The GPU may be idle, so it is brief.
+        """
         rows, total, results = sum(sent), sum(received), []
         for tensor in tensors:
-            results.append(tensor.new_empty(max(total, least), tensor.shape[1]))
+            results.append(tensor.new_empty(max(total, least), tensor.shape[1]) if results or into is None else into)
             target = results[-1] if total >= least else results[-1][:total]
             source = tensor if len(tensor) == rows else tensor[:rows]
             self.hosts.all_to_all(target, source.contiguous(), received, sent, blocks=False)
@@ -128,6 +151,13 @@ class Link:
         return ValueError(_OVERFLOW.format(rank=rank, rows=tokens, most=self.capacity))
 
 
+def count_machines(group: dist.ProcessGroup, device: torch.device) -> int:
+    """As torchrun has numbered them. Unless each has as many ranks, next to each other, every rank counts as one."""
+    nodes = gather(group, device, os.environ.get("GROUP_RANK"))
+    runs = [len(list(ranks)) for _, ranks in itertools.groupby(nodes)]
+    return len(runs) if len(set(runs)) == 1 and len(runs) == len(set(nodes)) else len(nodes)
+
+
 def link_for_tokens(
     group: dist.ProcessGroup,
     device: torch.device,
@@ -136,10 +166,14 @@ def link_for_tokens(
     transport: str,
     capacity: int | None,
     timeout: float = DEFAULT_TIMEOUT,
+    machines: int = 1,
+    chunks: int = 1,
 ) -> Link:
     """For sharded experts. `width` and `dtype` are of the widest token."""
-    if capacity is None and transport == "auto":  # fixed buffers could overflow, and nobody has asked for them
+    # Without a capacity, fixed buffers could overflow, and nobody has asked for them.
+    if transport == "auto" and (capacity is None or machines > 1 or chunks > 1):
         transport = "collective"
     if capacity is None and transport == "peer":
         capacity = DEFAULT_CAPACITY
-    return Link(group, device, Settings(capacity, width, dtype, _ROUTING_BYTES, timeout, _OVERFLOW), transport)
+    settings = Settings(capacity, width, dtype, _ROUTING_BYTES, timeout, _OVERFLOW)
+    return Link(group, device, settings, transport, machines, chunks)

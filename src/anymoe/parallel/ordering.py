@@ -18,6 +18,8 @@ _OPERATORS: list[Any] = []
 def in_order(name: str) -> Any:
     """Adds the operator of this name to those that `keep_order` is about, and returns it."""
     _OPERATORS.append(getattr(torch.ops.anymoe, name).default)
+    if name.endswith("backward"):  # without tokens, nothing may read its result. Forward ones must stay repeatable
+        torch.fx.node.has_side_effect(_OPERATORS[-1])
     return _OPERATORS[-1]
 
 
@@ -25,9 +27,8 @@ def collective_op(name: str) -> Callable[[Callable[..., Any]], CustomOp]:
     """A decorator, like `anymoe.ops.custom.custom_op`, for a function that is no step."""
 
     def define(function: Callable[..., Any]) -> CustomOp:
-        operator, overload = CustomOp(name, function), in_order(name)
-        if name.endswith("backward"):  # without tokens, nothing may read its result. Forward ones must stay repeatable
-            torch.fx.node.has_side_effect(overload)
+        operator = CustomOp(name, function)
+        in_order(name)
         return operator
 
     return define

@@ -17,10 +17,11 @@ from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_tensor
 from anymoe.ops.custom import trains
 from anymoe.ops.experts.api import Adapter
 from anymoe.parallel.dispatch import combine, dispatch
-from anymoe.parallel.factors import completed, cut_factors, for_averaging
+from anymoe.parallel.factors import completed, cut_factors, each_factor, for_averaging
 from anymoe.parallel.gradients import mark_gradients, to_locals
 from anymoe.parallel.link import LINKS, Layer, Link
 from anymoe.parallel.ordering import collective_op, keep_order
+from anymoe.parallel.overlapped import can_overlap, run_overlapped, travels_in_fp8
 from anymoe.parallel.replicated import sum_gradient, sum_over_ranks
 from anymoe.parallel.shares import Halves, attributes_of
 from anymoe.parallel.watch import WATCHES, Watch
@@ -33,7 +34,7 @@ class Sharding:
 
     link: Link | None
     experts: int  # in all
-    held: int  # on this rank
+    held: int  # on the first rank. The last ones may hold fewer
     split: str
     replicated: bool
     divisor: int  # of the experts' gradients
@@ -81,19 +82,39 @@ class Sharding:
             return self._run_part(layer, stacks, layout, x, ids, weights, pairs)
         if self.split == "intermediate":
             ids, weights = _to_every_rank(ids, weights, self.held, layer.link.size)
+        else:
+            ids = self._known(ids, layer)
         pairs = for_averaging(self._cut(pairs, layout), self.divisor)
+        if can_overlap(layout):
+            return run_overlapped(layer, stacks, layout, (x, ids, weights), pairs, self.held, self.divisor)
         learns = any(isinstance(stack, Tensor) and stack.requires_grad for stack in stacks)
         learns = learns or any(trains(pair) for pair in pairs.values())
-        came = dispatch(layer, x, ids, weights, self.held, learns, self.divisor)
+        came = dispatch(layer, x, ids, weights, self.held, learns, self.divisor, travels_in_fp8(layout.precision))
         results = run_stacks(stacks, layout, came.rows, came.ids, came.weights, _rows=came.slots.shape[0], **pairs)
-        return combine(layer, results, came.inverse, came.sent, came.received, self.divisor)
+        return combine(layer, results, came.inverse, came.sent, came.received, came.relayed, self.divisor)
+
+    def _known(self, ids: Tensor, layer: Layer) -> Tensor:
+        """Where the last ranks hold fewer experts, an id past the last one would pass for theirs."""
+        return ids if self.held * layer.link.size == self.experts else ids.long().where(ids.long() < self.experts, -1)
+
+    def _count(self) -> int:
+        """Of this rank's experts."""
+        return self.part.stop - self.part.start if self.part is not None and self.split == "experts" else self.held
 
     def _cut(self, pairs: dict[str, Adapter], layout: Layout) -> dict[str, Adapter]:
-        return pairs if self.part is None else cut_factors(pairs, layout, self.split, self.part)
+        pairs = pairs if self.part is None else cut_factors(pairs, layout, self.split, self.part)
+        return pairs if self._count() else each_factor(pairs, _with_an_idle_expert)
 
     def _local(self, held: list[Any], layout: Layout, x: Tensor) -> Stacks:
         """`held` is in the order of `Stacks`."""
         shares = to_locals(held)
+        if shares[1].shape[0] != (count := self._count()):
+            raise RuntimeError(
+                f"this rank holds {shares[1].shape[0]} experts, but must hold {count}: under FSDP2, call the module "
+                "that was given to fully_shard"
+            )
+        if not count:
+            shares = [None if share is None else _with_an_idle_expert(share) for share in shares]
         for attribute, dim in self.halves.dims.items():
             place = 0 if attribute == layout.first else 2
             shares[place] = shares[place].flatten(dim, dim + 1)
@@ -102,11 +123,6 @@ class Sharding:
             gate_up, down = (stack.mT if isinstance(stack, Tensor) else stack for stack in (gate_up, down))
         if biases and isinstance(down, Packed):  # they are buffers, which FSDP2's mixed precision does not cast
             biases = [None if bias is None else bias.to(x.dtype) for bias in biases]
-        if down.shape[0] != self.held:
-            raise RuntimeError(
-                f"this rank holds {down.shape[0]} experts, but must hold {self.held}: under FSDP2, call the module "
-                "that was given to fully_shard"
-            )
         return Stacks(gate_up, down, *biases or (None, None))
 
     def _run_part(
@@ -116,7 +132,7 @@ class Sharding:
         if torch.compiler.is_compiling():
             keep_order()
         if self.split == "experts":
-            ids = ids.long() - link.rank * self.held
+            ids = self._known(ids, layer).long() - link.rank * self.held
         elif layout.adapter_dropout and stacks.down.shape[2] * link.size != self.width:
             raise ValueError(
                 "lora_dropout is set, but must be 0 where the ranks hold unequal parts of the width and the same "
@@ -124,6 +140,11 @@ class Sharding:
             )
         part = run_stacks(stacks, layout, sum_gradient(x, layer), ids, sum_gradient(weights, layer), **pairs)
         return sum_over_ranks(part, layer)
+
+
+def _with_an_idle_expert(empty: Tensor) -> Tensor:
+    """A rank that holds none takes the same steps as the others, with one that no token chooses."""
+    return torch.cat([empty, empty.new_zeros(1, *empty.shape[1:])])
 
 
 def _to_every_rank(ids: Tensor, weights: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor]:

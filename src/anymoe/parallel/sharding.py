@@ -8,20 +8,22 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from anymoe.formats import Packed
+from anymoe.nn.beside import Beside
 from anymoe.nn.replicas import share_routers
 from anymoe.nn.stacks import SHARDING, Layout, find_stacks, stacks_of
 from anymoe.parallel.accelerator import FOLLOWERS, follow_accelerate
 from anymoe.parallel.agreement import agree
-from anymoe.parallel.link import check_capacity, link_for_tokens
+from anymoe.parallel.link import check_capacity, count_machines, link_for_tokens
 from anymoe.parallel.optimizers import follow_optimizers
 from anymoe.parallel.sharded import Sharding
 from anymoe.parallel.shares import Cut, Halves, Read, attributes_of, make_share, plan_cuts
 from anymoe.parallel.state import guard_state, raise_faults
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
 from anymoe.parallel.watch import Watch
-from anymoe.parallel.wrappers import MESHES, follow_wrappers
+from anymoe.parallel.wrappers import MESHES, allow_empty_shares, follow_wrappers
 
 Model = TypeVar("Model", bound=nn.Module)
+_MOST_CHUNKS = 64
 
 
 def shard_experts(
@@ -34,6 +36,8 @@ def shard_experts(
     capacity: int | None = None,
     gradients: str = "mean",
     timeout: float = DEFAULT_TIMEOUT,
+    overlap: int = 1,
+    ranks_per_machine: int | None = None,
     _read: Read | None = None,
 ) -> Model:
     """Leave each rank only its share of the routed experts in `module`, in place, and return it.
@@ -43,7 +47,7 @@ def shard_experts(
     Args:
         module: anything that holds `anymoe.nn.Experts`, or a patched transformers model.
         mesh: of one dimension.
-        split: "experts" gives a rank E/n whole experts; "intermediate" gives it I/n of the width of each.
+        split: "experts" gives a rank ceil(E/n) whole experts; "intermediate" gives it I/n of the width of each.
         replicated: all ranks hold the same tokens, as in generation. "intermediate" implies it. Otherwise each rank
             has tokens of its own, which travel to their experts.
         transport: as for `AllToAllV`. "auto" tries `peer` only if there is a capacity.
@@ -52,6 +56,9 @@ def shard_experts(
         gradients: with tokens of their own, whether the experts get the "mean" of the ranks' gradients, as DDP and
             FSDP2 give other weights, or their "sum".
         timeout: seconds to wait for another rank in an exchange.
+        overlap: how many chunks a rank's own tokens are cut into, so that one travels while another is multiplied.
+        ranks_per_machine: of the mesh, next to each other. A token then crosses the network once for each machine.
+            By default it is as torchrun has placed them.
 
     Raises:
         ValueError: on every rank, and the module is left unchanged.
@@ -62,10 +69,16 @@ def shard_experts(
         raise ValueError(f"mesh has {mesh.ndim} dimensions, but must have one: pass the experts' own, as mesh['ep']")
     group, device = mesh.get_group(), torch.empty(0, device=mesh.device_type).device
     found, options = find_stacks(module), {"split": split, "replicated": replicated, "gradients": gradients}
-    options |= {"transport": transport, "capacity": capacity}
+    options |= {
+        "transport": transport,
+        "capacity": capacity,
+        "overlap": overlap,
+        "ranks_per_machine": ranks_per_machine,
+    }
     problem, cuts = None, {}
     try:
         _check_options(split, gradients, capacity)
+        _check_overlap(overlap, ranks_per_machine, mesh.size(), transport)
         for name, (experts, layout) in found.items():
             _check_module(name or "the module", experts, layout)
             cuts[name] = plan_cuts(name or "the module", experts, layout, mesh, split)
@@ -78,7 +91,9 @@ def shard_experts(
     if mesh.size() > 1 or transport != "auto":  # a rank that is alone has nothing to exchange, unless it is told to
         dtypes = [torch.float32 if isinstance(down, Packed) else down.dtype for down in downs.values()]
         width, dtype = max(down.shape[1] for down in downs.values()), max(dtypes, key=lambda dtype: dtype.itemsize)
-        link = link_for_tokens(group, device, width, dtype, transport, capacity, timeout)
+        machines = count_machines(group, device) if ranks_per_machine is None else mesh.size() // ranks_per_machine
+        link = link_for_tokens(group, device, width, dtype, transport, capacity, timeout, machines, overlap)
+        Beside.wanted = True
         if mesh.size() > 1:
             watch = Watch(module, link, device, width, replicated or split == "intermediate", timeout)
     shares = {name: _make_shares(*found[name], cuts[name], mesh, _read) for name in found}
@@ -93,9 +108,11 @@ def shard_experts(
         dims = {key: cut.dim or 0 for key, cut in cuts[name].items() if cut.halves and _is_dtensor(experts, key)}
         guard_state(experts)
         count, divisor = downs[name].shape[0], mesh.size() if gradients == "mean" else 1
-        held = count // mesh.size() if split == "experts" else count
+        held = -(-count // mesh.size()) if split == "experts" else count
         sharding = Sharding(link, count, held, split, replicated, divisor, Halves(experts, dims), mesh, watch)
         sharding.part, sharding.width = cuts[name]["down_proj"].part, downs[name].shape[2]
+        if sharding.part.start == sharding.part.stop:
+            allow_empty_shares()
         sharding.attach(experts, name or f"a lone {type(experts).__name__}")
     share_routers(module, mesh)
     _follow_tools(mesh)
@@ -122,6 +139,17 @@ def _check_options(split: str, gradients: str, capacity: int | None) -> None:
     if gradients not in ("mean", "sum"):
         raise ValueError(f"gradients is {gradients!r}, but must be 'mean' or 'sum'")
     check_capacity(capacity)
+
+
+def _check_overlap(overlap: int, per_machine: int | None, ranks: int, transport: str) -> None:
+    if type(overlap) is not int or not 1 <= overlap <= _MOST_CHUNKS:
+        raise ValueError(f"overlap is {overlap!r}, but must be an integer from 1 to {_MOST_CHUNKS}")
+    if per_machine is not None and (type(per_machine) is not int or per_machine < 1 or ranks % per_machine):
+        raise ValueError(f"ranks_per_machine is {per_machine!r}, but must be None or divide the mesh's {ranks} ranks")
+    if transport == "peer" and overlap > 1:
+        raise ValueError(f"overlap is {overlap}, but must be 1 under transport='peer', whose buffers hold one chunk")
+    if transport == "peer" and per_machine not in (None, ranks):
+        raise ValueError(f"ranks_per_machine is {per_machine}, but transport='peer' needs all {ranks} in one machine")
 
 
 def _check_module(name: str, module: nn.Module, layout: Layout) -> None:

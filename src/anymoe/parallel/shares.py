@@ -40,9 +40,13 @@ def plan_cuts(name: str, module: nn.Module, layout: Layout, mesh: DeviceMesh, sp
     stacks, ranks = stacks_of(module, layout), mesh.size()
     (experts, _, width), attributes = stacks.down.shape, attributes_of(layout)
     if split == "experts":
-        if experts % ranks:
-            raise ValueError(f"{name} has {experts} experts, but must have a multiple of the mesh's {ranks} ranks")
-        return dict.fromkeys(attributes, Cut(0, bounds(experts, 1, mesh)))
+        most, rank = -(-experts // ranks), mesh.get_local_rank()  # as a DTensor is cut
+        if most * (ranks - 1) >= experts and any(isinstance(stack, Packed) for stack in stacks):
+            raise ValueError(
+                f"{name} has {experts} packed experts, which at {most} a rank leaves the last of the {ranks} ranks "
+                "none, but each must hold some: use split='intermediate'"
+            )
+        return dict.fromkeys(attributes, Cut(0, slice(min(rank * most, experts), min(rank * most + most, experts))))
 
     block = stacks.down.block if isinstance(stacks.down, Packed) else 1
     if block == 1 and width % ranks:
@@ -110,7 +114,14 @@ def make_share(
     if frozen:
         return local.flatten(cut.dim, cut.dim + 1) if cut.halves and cut.dim else local
     placement = Replicate() if cut.dim is None else Shard(cut.dim + cut.halves)
-    return nn.Parameter(DTensor.from_local(local, mesh, [placement]), held.requires_grad)
+    share = as_share(local, mesh, held.shape[0]) if cut.dim == 0 else DTensor.from_local(local, mesh, [placement])
+    return nn.Parameter(share, held.requires_grad)
+
+
+def as_share(local: Tensor, mesh: DeviceMesh, experts: int) -> DTensor:
+    """Of so many in all, which the ranks need not divide."""
+    whole = torch.empty(experts, *local.shape[1:], device="meta")
+    return DTensor.from_local(local, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
 
 def _select(packed: Packed, cut: Cut) -> Packed:

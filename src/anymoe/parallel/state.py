@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from anymoe.nn.stacks import SHARDING
 from anymoe.parallel.agreement import meet
 from anymoe.parallel.sharded import Sharding, sharded_modules, shares_of
+from anymoe.parallel.shares import as_share
 
 
 def guard_state(module: nn.Module) -> None:
@@ -70,7 +71,8 @@ def without_shares(model: nn.Module) -> Iterator[None]:
 
 
 def _as_spread(module: nn.Module, held: Tensor) -> DTensor:
-    return held if isinstance(held, DTensor) else DTensor.from_local(held, getattr(module, SHARDING).mesh, [Shard(0)])
+    sharding = getattr(module, SHARDING)
+    return held if isinstance(held, DTensor) else as_share(held, sharding.mesh, sharding.experts)
 
 
 @torch.no_grad()

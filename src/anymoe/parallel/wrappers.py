@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from anymoe.parallel.agreement import gather
 from anymoe.parallel.sharded import Sharding, sharded_modules, shares_of
 from anymoe.private import wraps
-from anymoe.private.torch import JOIN_MESHES, keep_from_ddp, syncs
+from anymoe.private.torch import JOIN_MESHES, PACK_GRADIENTS, keep_from_ddp, syncs
 
 MESHES: weakref.WeakValueDictionary[int, DeviceMesh] = weakref.WeakValueDictionary()  # of sharded experts, by id
 
@@ -39,6 +39,16 @@ def follow_wrappers() -> None:
                 "mesh['ep']), then fully_shard(experts, mesh=mesh['dp']) for each module of experts, and then "
                 "fully_shard(model, mesh=mesh)"
             ) from error
+
+
+@functools.cache
+def allow_empty_shares() -> None:
+    """For a rank that holds no expert. FSDP2 gives an empty gradient no room in its buffer, but refuses to copy it."""
+
+    @wraps(PACK_GRADIENTS)
+    def leave_out(pack: Callable[..., None], grads: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        if grads := [grad for grad in grads if grad.numel()]:
+            pack(grads, *args, **kwargs)
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:

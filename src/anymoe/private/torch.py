@@ -20,8 +20,10 @@ foreach_norm = require("torch:_foreach_norm")
 take_in_foreach = require("torch.utils._foreach_utils:_foreach_supported_types.append")  # a subclass of Tensor
 gradient_hooks = require("torch:Tensor._post_accumulate_grad_hooks")  # a descriptor
 JOIN_MESHES = "torch.distributed.device_mesh:DeviceMesh._concatenate"  # for `wraps`
+PACK_GRADIENTS = "torch.distributed.fsdp._fully_shard._fsdp_collectives:foreach_reduce_scatter_copy_in"
 SAVE_CHECKPOINT = "torch.distributed.checkpoint.state_dict_saver:_save_state_dict"  # where every save comes
 SAVE_IN_PROCESS = "torch.distributed.checkpoint._async_process_executor:_AsyncCheckpointProcess.save"
+saving_hooks = functools.partial(require("torch._C._autograd:_top_saved_tensors_default_hooks"), True)  # the innermost
 tree_leaves = require("torch.utils._pytree:tree_leaves")
 
 WRAPPER_CHECKPOINT = "checkpoint_fn"  # on a `checkpoint_wrapper`
@@ -181,7 +183,8 @@ def order_in_inductor(operators: Iterable[Any]) -> None:
         result, graph = fallback(operator, add_to_fallback_set=False)(*args), state.graph
         kernel = next(step for step in reversed(graph.operations) if isinstance(step, ir.FallbackKernel))
         kernel.has_side_effects = lambda: True
-        if any(isinstance(arg, ir.IRNode) and ir.get_device_type(arg) == "cpu" for arg in args):
+        tensors = [value for value in tree_leaves((args, result)) if isinstance(value, ir.IRNode)]
+        if any(ir.get_device_type(tensor) == "cpu" for tensor in tensors):
             graph.disable_cudagraphs_reason = "anymoe's collective transport, whose splits a replay would not read"
         if graph in latest:
             graph.additional_buffer_deps[kernel.get_operation_name()].add(latest[graph])

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import at, cdiv, next_power_of_2, span, strided
 from anymoe.kernels.launch import launch
+from anymoe.kernels.routing.spread import spread_kernel
 
 
 @triton.jit(do_not_specialize=["tokens", "held", "ranks"])
@@ -73,3 +74,10 @@ def unpack_routing(
     ranks = 0 if received is None else len(received)
     launch(unpack_routing_kernel, (cdiv(R * top_k, 512),), routing, received, ids, weights, R, first, ranks, top_k, 512)
     return ids, weights
+
+
+def scatter_rows(rows: torch.Tensor, places: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
+    """`out[places] = rows`, for int32 places and a contiguous `out`."""
+    count, width = rows.shape
+    launch(spread_kernel, (cdiv(count, 8) * cdiv(width, 256),), strided(rows), places, out, count, width, 1, 8, 256)
+    return out

@@ -1,0 +1,82 @@
+"""Count the bytes that cross between two machines, which four CPU ranks stand for, in one layer's training step.
+
+    torchrun --nproc-per-node 4 benchmarks/parallel/machines.py --out benchmarks/data/machines.json
+
+Tokens have DeepSeek-V3's width and choose 8 of 256 experts within 4 of 8 groups: evenly, as the calculation has it, or
+by its router. The experts are narrow, which changes no byte that travels. All that is handed to an all-to-all counts.
+"""
+
+import json
+import math
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import typer
+from torch.distributed.device_mesh import init_device_mesh
+
+import anymoe
+from anymoe.parallel import shard_experts
+from anymoe.parallel.transport.collective import Collective
+
+HIDDEN, EXPERTS, TOP_K, GROUPS, TOP_GROUPS = 7168, 256, 8, 8, 4
+VISIT = 4 * 2 * HIDDEN + 12 * TOP_K  # bytes: the token, its result, their gradients; ids, weights and their gradient
+
+
+def chance_of_a_visit(experts):
+    """That a token chooses one of so many neighbouring experts: whole groups, or a part of one."""
+    size = EXPERTS // GROUPS
+    groups, each, pool = max(experts // size, 1), min(experts, size), TOP_GROUPS * size
+    missed = sum(
+        math.comb(groups, j) * math.comb(GROUPS - groups, TOP_GROUPS - j) * math.comb(pool - j * each, TOP_K)
+        for j in range(min(groups, TOP_GROUPS) + 1)
+    )
+    return 1 - missed / math.comb(GROUPS, TOP_GROUPS) / math.comb(pool, TOP_K)
+
+
+def even_choices(tokens):
+    kept = torch.rand(tokens, GROUPS).argsort(1) < TOP_GROUPS
+    return (torch.rand(tokens, EXPERTS) + kept.repeat_interleave(EXPERTS // GROUPS, 1)).topk(TOP_K).indices
+
+
+def count_bytes():
+    """From now on: a list of one number, the bytes that this rank sends to the other machine."""
+    total, send, here = [0], Collective.all_to_all, dist.get_rank() // 2
+
+    def counting(self, target, source, received, sent, *args, **kwargs):
+        rows = sum(count for rank, count in enumerate(sent or [1] * 4) if rank // 2 != here)
+        total[0] += rows * source.shape[1] * source.itemsize
+        return send(self, target, source, received, sent, *args, **kwargs)
+
+    Collective.all_to_all = counting
+    return total
+
+
+def main(out: Path = Path("machines.json"), tokens: int = 1024):
+    mesh, report = init_device_mesh("cpu", (4,)), {"tokens": tokens}
+    torch.manual_seed(0)
+    kind = {"score": "sigmoid", "groups": GROUPS, "top_groups": TOP_GROUPS, "dtype": torch.bfloat16}
+    router, total = anymoe.nn.Router(HIDDEN, EXPERTS, TOP_K, **kind), count_bytes()
+    torch.manual_seed(1 + dist.get_rank())
+    x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, requires_grad=True)
+    choices = {"even choices": even_choices(tokens), "the router": router(x).ids}
+    ways = {"once a rank": (4, None), "once a machine": (2, None), "once a machine, FP8": (2, "fp8_rowwise")}
+    for way, (per_machine, precision) in ways.items():
+        layer = anymoe.nn.Experts(HIDDEN, 1, EXPERTS, precision=precision, dtype=torch.bfloat16)
+        shard_experts(layer, mesh, ranks_per_machine=per_machine, overlap=2)
+        visits = chance_of_a_visit(EXPERTS // 2) if per_machine == 2 else 2 * chance_of_a_visit(EXPERTS // 4)
+        calculated = round(4 * tokens * visits * (VISIT - (HIDDEN - 4) * bool(precision)))
+        for name, ids in choices.items():
+            total[0] = 0
+            layer(x, ids, torch.rand(ids.shape)).sum().backward()
+            dist.all_reduce(measured := torch.tensor(total))
+            report[f"{way}, {name}"] = {"bytes": int(measured), "calculated": calculated}
+            if dist.get_rank() == 0:
+                print(f"{way}, {name}: {int(measured):,} B, {int(measured) / calculated - 1:+.2%} of {calculated:,}")
+    if dist.get_rank() == 0:
+        out.write_text(json.dumps(report, indent=1) + "\n")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    typer.run(main)
