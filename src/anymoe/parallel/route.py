@@ -86,10 +86,8 @@ def _arrive(run: Backend, routing: Batch, received: Tensor | None, first: int) -
 
 
 @Step
-def _dequantize(run: Backend, values: Batch, scales: Batch, rows: Batch) -> Tensor:
+def _dequantize(run: Backend, values: Batch, scales: Batch, each: Batch, rows: Batch) -> Tensor:
     """Quantizing these rows again gives the same bytes and scales, so the first product is that of one process."""
-    count = values.shape[0]
-    each = torch.arange(count, out=values.new_empty(count, dtype=torch.int32)).unflatten(0, (count, 1))
     return run.combine(values.view(run.fp8_dtypes()[0]), each, scales, rows)
 
 
@@ -154,7 +152,8 @@ class Dispatch:
         link, (transfer, slots, dequantized) = self.link, self.pending.pop(0)
         (rows, *scales, routing), route = transfer.wait()
         if dequantized is not None:
-            rows = _dequantize(rows, *scales, dequantized)
+            each = torch.arange(len(rows), dtype=torch.int32, device=rows.device)[:, None]
+            rows = _dequantize(rows, *scales, each, dequantized)
         ids, weights = _arrive(routing, route.received if link.peer else None, link.rank * self.held)
         self.rows = rows if self.rows is None else self.rows
         return Arrivals(rows, weights, ids, slots, route)
