@@ -46,6 +46,7 @@ FULL, QUICK = Effort(math.inf, math.inf, 200, None), Effort(40, 54, 20, 1)
 
 
 def _warm_up(device: torch.device) -> None:
+    torch.set_num_threads(1)  # the other cores have workers of their own
     if device.type == "cuda":
         importlib.import_module("anymoe.bench.tiles")
         torch.empty(1, device=device)
