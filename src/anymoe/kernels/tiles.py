@@ -34,15 +34,21 @@ _RDNA = Tiles(Tile(128, 64, 32, 8, 2), Tile(16, 64, 64, 4, 2))
 TILES = {
     "sm_80": Tiles(Tile(128, 256, 32, 8, 4), Tile(16, 64, 128, 4, 4)),
     "sm_86": _SMALL_NVIDIA,
+    "sm_87": _SMALL_NVIDIA,
     "sm_89": _SMALL_NVIDIA,
     "sm_90": _HOPPER,
     "sm_100": _HOPPER,
     "sm_103": _HOPPER,
+    "sm_110": _HOPPER,
     "sm_120": _SMALL_NVIDIA,
+    "sm_121": _SMALL_NVIDIA,
     "gfx90a": _CDNA,
     "gfx942": _CDNA,
     "gfx950": _CDNA,
     "gfx1100": _RDNA,
+    "gfx1101": _RDNA,
+    "gfx1151": _RDNA,
+    "gfx1200": _RDNA,
     "gfx1201": _RDNA,
 }
 
