@@ -98,16 +98,22 @@ def _chains_across_stages(built: Compiled, launch: Launch) -> Places:
 
 
 def _pending_registers(built: Compiled, launch: Launch) -> Places:
-    """Dots that may still be reading their left operand from registers when a loop comes round to fill them again."""
+    """Dots that may still be reading their left operand from registers when a loop comes round to fill them again.
+
+    An operand that is computed from a wait for all dots, as attention's weights are, cannot be filled too soon.
+    """
     for loop in _loops(built.gpu_module):
         pending: list[Operation] = []
+        late: set[str] = set()
         for op in walk(loop.regions):
+            if late.intersection(op.operands) or (op.name == "ttng.warp_group_dot_wait" and "pendings = 0" in op.text):
+                late.update(op.results)
             if op.name == "ttng.warp_group_dot":
                 pending = [*pending, op] if "isAsync = true" in op.text else []
             elif op.name == "ttng.warp_group_dot_wait":
                 pending = pending[::-1][: int(op.find(r"pendings = (\d+)"))][::-1]
         for op in pending:
-            if op.text.partition("} : ")[2].startswith("tensor<"):
+            if op.text.partition("} : ")[2].startswith("tensor<") and op.operands[0] not in late:
                 yield built.gpu_module.source(op.location)
 
 

@@ -88,11 +88,7 @@ def _widens(dtype: tl.dtype) -> bool:
 def dot(a, b, total, PRECISION: tl.constexpr):
     if _widens(a.dtype):
         a, b = a.to(tl.float32), b.to(tl.float32)
-    if PRECISION == "promoted":  # FP8 alone: add each step's sum in fp32, outside the tensor cores
-        total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
-    else:
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    return total
+    return tl.dot(a, b, total, input_precision=PRECISION)
 
 
 @triton.jit
