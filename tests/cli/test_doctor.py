@@ -103,7 +103,7 @@ def test_a_gpu_that_pytorch_cannot_use_and_an_old_package(monkeypatch):
     machine.add_versions(report)
     assert [(finding.severity, finding.problem) for finding in report.findings] == [
         ("warning", "nvidia-smi is installed, but this PyTorch is built for the CPU alone"),
-        ("fault", "transformers is 5.9.0.dev0, but must be 5.17 or later"),
+        ("fault", "transformers is 5.9.0.dev0, but must be 5.27 or later"),
     ]
 
 

@@ -11,7 +11,7 @@ import torch
 from anymoe.doctor.report import Report, summary
 from anymoe.targets import TARGETS, release
 
-_OLDEST = {"torch": (2, 11), "triton": (3, 6), "transformers": (5, 17)}
+_OLDEST = {"torch": (2, 11), "triton": (3, 6), "transformers": (5, 27)}
 _GET_TORCH = "Install a build of PyTorch for this GPU, as chosen at pytorch.org/get-started."
 
 

@@ -36,14 +36,9 @@ def check_free(out: Path, overwrite: bool) -> None:
 def whole_folder(out: Path, overwrite: bool) -> Iterator[Path]:
     """A folder to write to. A new `out` appears only when it is complete; an old one changes only then."""
     if out.is_dir():
-        with staged(out) as stage:
+        with staged(out, outdated=_TOKENIZER + _SETTINGS) as stage:
             yield stage
             check_free(out, overwrite)
-            stale = _files(out, _TOKENIZER + _SETTINGS).keys() - _files(stage, _TOKENIZER + _SETTINGS).keys()
-            apart = _take_subfolders(stage)
-        for name in stale:  # an old chat template would prevail over one in the new tokenizer's config
-            (out / name).unlink()
-        _put_subfolders(out, apart)
         return
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.unfinished-", dir=out.parent) as temporary:
@@ -58,20 +53,6 @@ def whole_folder(out: Path, overwrite: bool) -> Iterator[Path]:
 def _made(folder: Path) -> Path:
     folder.mkdir()
     return folder
-
-
-def _take_subfolders(stage: Path) -> dict[Path, bytes]:
-    """`staged` moves only files. These are a few chat templates."""
-    held = {path.relative_to(stage): path.read_bytes() for path in stage.glob("*/*")}
-    for name in {path.parent for path in held}:
-        shutil.rmtree(stage / name)
-    return held
-
-
-def _put_subfolders(out: Path, files: dict[Path, bytes]) -> None:
-    for name, content in files.items():
-        (out / name).parent.mkdir(exist_ok=True)
-        (out / name).write_bytes(content)
 
 
 def _files(root: Path, patterns: list[str]) -> dict[Path, Path]:

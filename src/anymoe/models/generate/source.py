@@ -11,10 +11,11 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoTokenizer, PreTrainedConfig
 
-from anymoe.limits import TOKENIZER, read_bytes, read_json, read_model_config
+from anymoe.limits import read_model_config, without_gc
 from anymoe.models.checkpoint.config import read_config
 from anymoe.models.checkpoint.folder import Folder, blaming
 from anymoe.models.checkpoint.load import load
+from anymoe.models.checkpoint.tokenizer import check_tokenizer
 from anymoe.models.lora.folder import check_lora, load_lora
 from anymoe.nn.adapters import load_adapters, open_adapters
 
@@ -42,9 +43,8 @@ class Source:
         if config := folder.find("config.json"):  # which the tokenizer reads too
             read_model_config(config)
         files = {name: path for name in _TOKENIZER_FILES if (path := folder.find(name))}
-        for name, path in files.items():
-            read_json(path, TOKENIZER) if name.endswith(".json") else read_bytes(path, TOKENIZER[0])
-        with blaming(f"cannot make a tokenizer from {', '.join(files) or 'the files'} of {self.name}"):
+        check_tokenizer(files)
+        with without_gc(), blaming(f"cannot make a tokenizer from {', '.join(files) or 'the files'} of {self.name}"):
             tokenizer = AutoTokenizer.from_pretrained(
                 folder.readable(),
                 trust_remote_code=self.trust_remote_code,
