@@ -137,7 +137,7 @@ def test_a_long_sum_of_like_signed_terms_keeps_growing(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("terms", [256, 4096, 65_536])
+@pytest.mark.parametrize("terms", [512, 4096, 65_536])
 @pytest.mark.parametrize("width", [48, 128, 256])  # on Hopper, the last has a kernel of its own
 @pytest.mark.parametrize("spread", [0.3, 1.5])
 def test_like_signed_sums_are_within_a_hundredth_in_every_product(device, terms, width, spread):

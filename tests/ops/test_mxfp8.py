@@ -72,10 +72,12 @@ def test_the_bits_are_torchaos_at_every_exponent(device):
             assert torch.equal(values, expected[1].view(torch.uint8))
 
 
+@pytest.mark.exhaustive
 def test_groups_and_widths_need_no_padding(device):
     assert_follows_the_recipe(uneven(grouped_mm_call(device, [1, 0, 131], torch.float32, rows=140, depth=133, cols=35)))
 
 
+@pytest.mark.exhaustive
 def test_a_step_rounds_as_the_recipe_says(device):
     assert_follows_the_recipe(experts_call(device, torch.float32, ids=SKIPPING, experts=3, biased=True))
 
