@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from anymoe.activation import Epilogue
+from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import FORMATS, Codes, Stack
 from anymoe.kernels.addressing import aligned, describable, next_power_of_2
 from anymoe.kernels.device import current_target, dot_precision, real_target
@@ -20,6 +20,7 @@ class Choice(NamedTuple):
 
     tile: Tile
     descriptors: bool
+    specialized: bool = False  # separate warps load, multiply and store
 
 
 def _hopper_takes(dtype: torch.dtype) -> bool:
@@ -40,14 +41,23 @@ def gathers(tokens: torch.Tensor, rows: int, b: Stack) -> bool:
 
 
 def for_rows(
-    tensors: tuple[torch.Tensor, ...], rows: int, cols: int, epilogue: Epilogue, k_contiguous: bool, adapted: bool
+    tensors: tuple[torch.Tensor, ...],
+    rows: int,
+    cols: int,
+    epilogue: Epilogue,
+    k_contiguous: bool,
+    adapted: bool,
+    biased: bool,
 ) -> Choice | None:
     """For `ragged_rows`, from its operands and then its results. A group has about `rows` rows."""
     dtype, result, descriptors = tensors[0].dtype, tensors[-1].dtype, describable(current_target(), *tensors)
     in_halves = not epilogue.gated or (epilogue.paired and k_contiguous)  # the only gate that Hopper's kernel fuses
     if descriptors and in_halves and on_hopper(result, rows, cols) and (dtype == result or not adapted):
         return None
-    return Choice(gemm_tile(dtype, result, rows, cols, descriptors or aligned(*tensors)), descriptors)
+    choice = Choice(gemm_tile(dtype, result, rows, cols, descriptors or aligned(*tensors)), descriptors)
+    # With separate warps, a bias overfills shared memory, two dots do not compile, and other activations spill.
+    simple = epilogue == IDENTITY or (epilogue.paired and k_contiguous and not epilogue.limit)
+    return _for_blackwell(choice, dtype) if simple and not (adapted or biased) else choice
 
 
 def for_reduction(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Choice | None:
@@ -55,7 +65,16 @@ def for_reduction(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Choice |
     descriptors, (_, rows, cols) = describable(current_target(), a, b, c), c.shape
     if descriptors and on_hopper(c.dtype, rows, cols):
         return None
-    return Choice(gemm_tile(a.dtype, c.dtype, rows, cols, descriptors or aligned(a, b, c)), descriptors)
+    choice = Choice(gemm_tile(a.dtype, c.dtype, rows, cols, descriptors or aligned(a, b, c)), descriptors)
+    return _for_blackwell(choice, a.dtype)
+
+
+def _for_blackwell(choice: Choice, dtype: torch.dtype) -> Choice:
+    """The form of Triton's own 16-bit kernels for GPUs with tensor memory."""
+    target = current_target()
+    if not (target.tensor_memory and real_target().tensor_memory and choice.descriptors and dtype.itemsize == 2):
+        return choice
+    return Choice(choice.tile._replace(stages=4), True, True) if choice.tile == tiles_of(target).gemm else choice
 
 
 def chunk_rows(fp8: torch.dtype, c: torch.Tensor) -> int:

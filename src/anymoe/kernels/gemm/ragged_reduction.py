@@ -72,7 +72,7 @@ def _sum_tile(
 @triton.jit(do_not_specialize=["groups"])
 def ragged_reduction_kernel(
     a, b, a_scales, b_scales, c, offsets, groups, M, N, ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-    PRECISION: tl.constexpr, PERSIST: tl.constexpr,
+    PRECISION: tl.constexpr, PERSIST: tl.constexpr, SPECIALIZE: tl.constexpr,
 ):  # fmt: skip
     """`c[g] = a[rows of g].T @ b[rows of g]` for a [R,M] and b [R,N]. With scales, `offsets` counts FP8 chunks.
 
@@ -80,7 +80,9 @@ def ragged_reduction_kernel(
     """
     row_tiles, col_tiles = tl.cdiv(M, ROWS), tl.cdiv(N, COLS)
     per_group = row_tiles * col_tiles
-    for tile in tl.range(tl.program_id(0), groups * per_group, tl.num_programs(0), flatten=PERSIST):
+    for tile in tl.range(
+        tl.program_id(0), groups * per_group, tl.num_programs(0), flatten=PERSIST, warp_specialize=SPECIALIZE
+    ):
         group = tile // per_group
         start = tl.load(offsets + group)
         count = tl.load(offsets + group + 1) - start
@@ -92,7 +94,7 @@ def ragged_reduction_kernel(
 
 def _launch(left: Operand, right: Operand, c: torch.Tensor, offsets: torch.Tensor, choice: Choice) -> torch.Tensor:
     (a, a_scales, _), (b, b_scales, _), (G, M, N) = unpack(left), unpack(right), c.shape
-    (tile, descriptors), target = choice, current_target()
+    (tile, descriptors, specialized), target = choice, current_target()
     a_block, b_block = ([tile.depth, n] if a_scales is None else [1, n, tile.depth] for n in (tile.rows, tile.cols))
     tiles = G * cdiv(M, tile.rows) * cdiv(N, tile.cols)
     programs = min(tiles, target.processors * 8 // tile.warps) if descriptors else tiles
@@ -100,7 +102,7 @@ def _launch(left: Operand, right: Operand, c: torch.Tensor, offsets: torch.Tenso
         ragged_reduction_kernel, (programs,),
         addressing.ragged(a, a_block, descriptors), addressing.ragged(b, b_block, descriptors), a_scales, b_scales,
         TensorDescriptor.from_tensor(c, [1, tile.rows, tile.cols // 2]) if descriptors else addressing.strided(c),
-        offsets, G, M, N, *tile.block, precision_of(a.dtype), descriptors,
+        offsets, G, M, N, *tile.block, precision_of(a.dtype), descriptors, specialized,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return c

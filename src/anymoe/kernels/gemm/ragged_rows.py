@@ -110,6 +110,7 @@ def ragged_rows_kernel(
     a, b, a_scales, b_scales, term, bias, left, right, activated, table, total, K, N,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, RANK: tl.constexpr,
     K_CONTIGUOUS: tl.constexpr, ACT: tl.constexpr, PRECISION: tl.constexpr, PERSIST: tl.constexpr,
+    SPECIALIZE: tl.constexpr,
 ):  # fmt: skip
     """`c[rows of g] = a[rows of g] @ b[g] + bias[g]` for a [M,K] and b [G,K,N], and optionally c's activation.
 
@@ -119,7 +120,9 @@ def ragged_rows_kernel(
     FP8 operands come with scales [M] and [G,N]. A low-rank `term` is a further step of the sum.
     """
     row_tiles, col_tiles = tl.load(total), tl.cdiv(N, COLS)
-    for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0), flatten=PERSIST):
+    for tile in tl.range(
+        tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0), flatten=PERSIST, warp_specialize=SPECIALIZE
+    ):
         row_tile, col_tile = swizzle(tile, row_tiles, col_tiles)
         entry = table + at(row_tile, 3)
         group, start, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
@@ -169,7 +172,7 @@ def _launch(
     tensors = a, view, *(result for result in results if result is not None)
     if term is not None:
         term = LowRank(term.rows, arranged(term.factor, term.rows.dtype, rank_last=k_contiguous))
-    choice = for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous, term is not None)
+    choice = for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous, term is not None, bias is not None)
     if choice is None and isinstance(rows, Scaled) and b_scales is not None:
         from anymoe.kernels.gemm.hopper.fp8 import fp8_rows_on_hopper
 
@@ -182,7 +185,7 @@ def _launch(
         rows_on_hopper(rows, view, further, k_contiguous, groups.offsets, bias, results, epilogue, N)
         return
 
-    a, (tile, descriptors) = unpack(copied(rows))[0], choice
+    a, (tile, descriptors, specialized) = unpack(copied(rows))[0], choice
     if epilogue.paired:
         block = [1, 2, tile.cols // 2, tile.depth] if k_contiguous else [1, tile.depth, 1, tile.cols // 2]
     else:
@@ -196,7 +199,7 @@ def _launch(
         strided(a_scales), strided(b_scales), low, strided(bias),
         *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in results),
         tiles.table, tiles.total, K, N, *tile.block, rank, k_contiguous, epilogue, precision_of(a.dtype),
-        descriptors and not rank, num_warps=tile.warps, num_stages=tile.stages,
+        descriptors and not rank, specialized, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
