@@ -1,5 +1,6 @@
 """What only the generated code can show, for GPUs and faults that no test here can run."""
 
+import logging
 import re
 
 import pytest
@@ -16,26 +17,31 @@ from triton.tools.disasm import get_sass
 
 import stand_in
 from anymoe.kernels.addressing import describable
+from anymoe.kernels.fp8.mx.choose import native
 
 pytestmark = pytest.mark.exhaustive
 
 
-def compiled(kernel_name, target, name, tokens, shape=(544, 96, 2, 2)):
-    """The forms of one kernel that an operator launches, forward and backward. Nothing else is compiled."""
+def compiled(kernel_name, target, name, tokens, shapes=((544, 96, 2, 2),), precision=None):
+    """The forms of some kernels that an operator launches, forward and backward. Nothing else is compiled."""
     real = triton.compile
     stand_in.install(target)
     fake, found = triton.compile, []
 
     def compile(source, **options):
         if re.fullmatch(kernel_name, source.fn.__name__):
-            found.append(code := dict(real(source, **options).asm))
-            code["sass"] = get_sass(code["cubin"]) if "cubin" in code else ""
+            kernel = real(source, **options)
+            found.append(code := dict(kernel.asm, name=kernel.name, shared=kernel.metadata.shared))
+            code["tensor_memory"] = getattr(kernel.metadata, "tmem_size", 0) or 0
+            code["constants"] = {source.fn.arg_names[place[0]]: value for place, value in source.constants.items()}
         return fake(source, **options)
 
     triton.compile = triton.compiler.compile = compile
-    y = OPERATORS[name].build(Shape(*shape), tokens, torch.bfloat16, "cpu")()
-    if y.requires_grad:
-        y.backward(torch.empty_like(y))
+    for shape in shapes:
+        call = OPERATORS[name].build(Shape(*shape), tokens, torch.bfloat16, "cpu")
+        y = call(precision=precision) if precision else call()
+        if y.requires_grad:
+            y.backward(torch.empty_like(y))
     assert found
     return found
 
@@ -80,7 +86,7 @@ def assert_sums_start_afresh(ttgir):
 @pytest.mark.parametrize("target", ["sm_89", "sm_90"])
 def test_fp8_steps_are_added_outside_the_tensor_cores(target):
     for forms in stand_in.run(
-        compiled, "ragged_(rows|reduction)_kernel", target, "grouped_mm_fp8", 300, (128, 128, 2, 2)
+        compiled, "ragged_(rows|reduction)_kernel", target, "grouped_mm_fp8", 300, [(128, 128, 2, 2)]
     ):
         assert ".e4m3.e4m3" in forms["ptx"]
         assert_sums_start_afresh(forms["ttgir"])
@@ -88,9 +94,55 @@ def test_fp8_steps_are_added_outside_the_tensor_cores(target):
 
 def test_hoppers_fp8_kernel_has_registers_for_its_second_accumulator():
     """Short of them, ptxas spills and waits after every instruction instead of every four."""
-    for forms in stand_in.run(compiled, "hopper_fp8_kernel", "sm_90", "scaled_grouped_mm", 300, (544, 256, 2, 2)):
-        assert len(re.findall(r"QGMMA", forms["sass"])) >= 4 * forms["sass"].count("WARPGROUP.DEPBAR") > 0
-        assert "STL" not in forms["sass"]
+    for forms in stand_in.run(compiled, "hopper_fp8_kernel", "sm_90", "scaled_grouped_mm", 300, [(544, 256, 2, 2)]):
+        sass = get_sass(forms["cubin"])
+        assert sass.count("QGMMA") >= 4 * sass.count("WARPGROUP.DEPBAR") > 0
+        assert "STL" not in sass
+
+
+def assert_fits(forms, target):
+    assert forms["shared"] <= TARGETS[target].shared_memory
+    assert forms["tensor_memory"] <= TARGETS[target].tensor_memory
+
+
+@pytest.mark.parametrize("target", [name for name, target in TARGETS.items() if target.microscaling])
+def test_mxfp8_gets_the_block_scaled_instruction_in_every_tile(target):
+    """Where it cannot have it, Triton takes bf16 in silence."""
+    if reason := TARGETS[target].too_old(triton.__version__):
+        pytest.skip(reason)
+    widths = {128, 256} if TARGETS[target].tensor_memory else {128}
+    shapes = [(width, width, 2, 2) for width in widths]
+    found = stand_in.run(compiled, "mx_(rows|reduction)_kernel", target, "grouped_mm", 300, shapes, "mxfp8")
+    assert len({(forms["name"], forms["constants"]["COLS"]) for forms in found}) == 2 * len(widths)
+    for forms in found:
+        used = re.findall(r"(?:tcgen05\.mma|mma\.sync|v_mfma)\S*", forms.get("ptx") or forms["amdgcn"])
+        assert {"block_scale" in name or "mfma_scale" in name for name in used} == {native(TARGETS[target])}
+        assert_fits(forms, target)
+
+
+def said_of_mxfp8(target):
+    stand_in.install(target)
+    messages = []
+    logging.getLogger("anymoe").addFilter(lambda record: messages.append(record.getMessage()))
+    for width in (32, 64):
+        y = OPERATORS["experts_mxfp8"].build(Shape(width, 32, 2, 2), 8, torch.bfloat16, "cpu")()
+        y.backward(torch.empty_like(y))
+    return messages
+
+
+def test_only_a_gpu_that_emulates_mxfp8_says_so_and_once():
+    (message,) = stand_in.run(said_of_mxfp8, "sm_90")
+    assert "emulates MXFP8 on sm_90" in message
+    assert stand_in.run(said_of_mxfp8, "sm_100") == []
+
+
+def test_blackwells_products_have_separate_warps_and_four_stages_without_spills():
+    for forms in stand_in.run(compiled, "ragged_(rows|reduction)_kernel", "sm_100", "experts", 300, [(256, 256, 2, 2)]):
+        assert "ttg.warp_specialize(" in forms["ttgir"]
+        assert re.search(r"memdesc<4x(\d+x)+bf16", forms["ttgir"])
+        assert "UTCHMMA" in (sass := get_sass(forms["cubin"]))
+        assert "STL" not in sass
+        assert_fits(forms, "sm_100")
 
 
 def test_small_tensors_take_pointers_on_blackwell():

@@ -201,7 +201,9 @@ def _without_fp8(target: Target) -> str | None:
 
 
 def _without_mxfp8(target: Target) -> str | None:
-    return _without_fp8(target) or (None if target.fp8 == "e4m3fn" else "no FP8 of type e4m3fn")
+    from anymoe.kernels.fp8.mx.choose import native
+
+    return None if native(target) else "no block-scaled instructions"
 
 
 OPERATORS = {

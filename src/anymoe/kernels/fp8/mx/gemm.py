@@ -19,14 +19,17 @@ from anymoe.kernels.low_rank.term import term_of
 from anymoe.kernels.routing.schedule import schedule
 from anymoe.operands import Groups, LowRank, Microscaled, empty_microscaled
 
+_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
-@triton.jit(do_not_specialize_on_alignment=["table", "total"])
+
+@triton.jit(do_not_specialize_on_alignment=["table", "total"], do_not_specialize=["most"])
 def mx_rows_kernel(
-    a, a_scales, b, b_scales, term, bias, left, right, activated, quantized, table, total, K, N,
+    a, a_scales, b, b_scales, term, bias, left, right, activated, quantized, table, total, most, K, N,
     COLS: tl.constexpr, RANK: tl.constexpr, ACT: tl.constexpr, DTYPE: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """As `ragged_rows_kernel`. `quantized` takes the activation as the next product's operand."""
-    row_tiles, col_tiles, steps = tl.load(total), tl.cdiv(N, COLS), tl.maximum(tl.cdiv(K, 128), 1)
+    row_tiles = tl.minimum(tl.maximum(tl.load(total), 0), most)  # as it is anyway, but the checker cannot know
+    col_tiles, steps = tl.cdiv(N, COLS), tl.maximum(tl.cdiv(K, 128), 1)
     for tile in range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0)):
         row_tile, col_tile = swizzle(tile, row_tiles, col_tiles)
         entry = table + at(row_tile, 3)
@@ -79,7 +82,7 @@ def mx_rows(
         *readable(a.by_row, 128, target.descriptors),
         *readable(mx_weights(b, tile.cols, epilogue.paired), tile.cols, target.descriptors), low, strided(bias),
         *(ragged(out, [128, tile.cols // 2], stores) for out in results), strided(quantized),
-        tiles.table, tiles.total, K, N, tile.cols, rank, epilogue, getattr(tl, str(b.dtype).removeprefix("torch.")),
+        tiles.table, tiles.total, tiles.most, K, N, tile.cols, rank, epilogue, _TYPES[b.dtype],
         dot_precision(target, b.dtype), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return result
