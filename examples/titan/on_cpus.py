@@ -1,13 +1,14 @@
 """`torchtitan.train` for a machine without a GPU, with the same arguments.
 
 It stands in for what only GPUs have: memory statistics, torchtitan's attention kernel, products with `out_dtype`, and
-NCCL's scaled sum.
+NCCL's scaled sum and uneven all-to-all.
 """
 
 import types
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
@@ -38,11 +39,19 @@ def divide_after_summing(self: FSDPModule, factor: float, usual: Any = FSDPModul
     self.set_force_sum_reduction_for_comms(True)
 
 
+def all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: dist.ProcessGroup) -> None:
+    """For torchtitan's own dispatcher. gloo takes uneven parts only as one tensor."""
+    sizes, received = [[len(part) for part in parts] for parts in (outputs, inputs)], torch.cat(outputs)
+    dist.all_to_all_single(received, torch.cat(inputs), *sizes, group)
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part)
+
+
 def stand_in() -> None:
     """Before the rest of torchtitan is imported, which copies these names."""
     torch.library.impl("aten::mm.dtype", "cpu", product)
     torch.library.impl("aten::addmm.dtype_out", "cpu", added_product)
-    FSDPModule.set_gradient_divide_factor = divide_after_summing
+    FSDPModule.set_gradient_divide_factor, dist.all_to_all = divide_after_summing, all_to_all
     utils.device_type = "cpu"
     utils.device_module = types.SimpleNamespace(
         **vars(torch.cpu)

@@ -2,6 +2,13 @@
 
 import dataclasses
 import importlib.util
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,6 +21,7 @@ import ranks
 if importlib.util.find_spec("torchtitan") is None:
     pytest.skip("needs torchtitan", allow_module_level=True)
 
+ROOT = Path(__file__).parents[2]
 TOKENS, LAYERS = 24, 2  # the dense layer and one of the five with experts
 
 
@@ -32,13 +40,6 @@ def causal_attention(self, q, k, v, *, scale=None, **_):
     """torchtitan's attention kernels have no backward on a CPU."""
     heads = (tensor.transpose(0, 1) for tensor in (q, k, v))
     return F.scaled_dot_product_attention(*heads, is_causal=True, scale=scale).transpose(0, 1)
-
-
-def uneven_all_to_all(outputs, inputs, group):
-    """The stock dispatcher's exchange, which gloo takes only as one tensor."""
-    sizes, received = [[len(part) for part in parts] for parts in (outputs, inputs)], torch.cat(outputs)
-    dist.all_to_all_single(received, torch.cat(inputs), *sizes, group)
-    torch._foreach_copy_(outputs, received.split(sizes[0]))
 
 
 def train(overrides, context):
@@ -95,7 +96,8 @@ def compare(ep, cases):
 
     context = ParallelismContext(1, 2, 1, 1, 1, ep, world_size=2, enable_sequence_parallel=True)
     attention = mock.patch.object(VarlenInnerAttention, "forward", causal_attention)
-    with attention, mock.patch.object(dist, "all_to_all", uneven_all_to_all):
+    all_to_all = runpy.run_path(str(ROOT / "examples/titan/on_cpus.py"))["all_to_all"]
+    with attention, mock.patch.object(dist, "all_to_all", all_to_all):
         stock_losses, stock_grads, _ = train([], context)
         assert stock_losses[1] < stock_losses[0] - 0.1
         for names, modules in cases:
@@ -114,6 +116,34 @@ DISPATCHED = ["dispatcher"], {"_Dispatcher"}
 @pytest.mark.parametrize(("ep", "cases"), [(2, [FUSED, DISPATCHED]), (1, [FUSED])], ids=["ep2", "ep1"])
 def test_losses_and_gradients_are_the_stock_ones(ep, cases):
     ranks.run(2, compare, ep, cases, timeout=400)
+
+
+def run_trainer(folder, *overrides):
+    """Each step's loss and gradient norm, and the log."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node 4"
+    command += " -m examples.titan.on_cpus --module examples.titan.recipe --config debug"
+    command += "".join(f" --override anymoe.torchtitan.{name}" for name in overrides)
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    arguments = [sys.executable, *command.split(), "--output-dir", folder]
+    done = subprocess.run(arguments, cwd=ROOT, env=hidden, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-5000:]
+    steps = set(re.findall(r"step: +(\d+) .*?loss: +([\d.]+) .*?grad_norm: +([\d.]+)", done.stdout))
+    return torch.tensor(sorted([*map(float, step)] for step in steps))[:, 1:], done.stdout
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="torchtitan's trainer needs a later PyTorch")
+def test_its_own_trainer_takes_the_stock_steps_with_fsdp_and_compiled_regions(tmp_path):
+    pytest.importorskip("grain", reason="needs torchtitan's own dependencies")
+    (stock, _), (ours, log) = run_trainer(tmp_path), run_trainer(tmp_path, "experts", "rms_norm")
+    assert all(words in log for words in ("-> _Experts.Config", "-> _RMSNorm.Config", "Applied FSDP", "ep=2"))
+    assert len(ours) == 10
+    assert ours[-1, 0] < ours[0, 0] - 2
+    torch.testing.assert_close(ours[:, 0], stock[:, 0], rtol=0.01, atol=0)
+    torch.testing.assert_close(ours[:3, 1], stock[:3, 1], rtol=0.01, atol=0)
 
 
 def refuse():
