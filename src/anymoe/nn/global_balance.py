@@ -34,7 +34,7 @@ def _add(step: Known, counts: Tensor, tokens: Tensor) -> None:
     news = torch.cat([counts, tokens[None], counts.new_ones(1)])
     for group in groups_holding(step.router()):  # groups may overlap: only ratios are used
         dist.all_reduce(news, group=group)
-    if step.totals is None or step.slopes is None or step.totals.device != news.device:
+    if step.totals is None or step.totals.device != news.device:
         with torch.inference_mode(False):
             step.totals, step.slopes = torch.zeros_like(news), torch.zeros_like(counts, dtype=torch.float32)
     choices, (all_tokens, calls) = step.totals.add_(news)[:-2], step.totals[-2:]

@@ -37,7 +37,7 @@ class Known:
     weight: int | None = None  # its hash at the last update
     posted: str | None = None  # where the last update left the hash of its load
     totals: Tensor | None = None  # int64 [E+2], for the global balance loss: each expert's choices, tokens and calls
-    slopes: Tensor | None = None  # fp32 [E]: that loss is their product with a call's summed scores
+    slopes: Any = None  # fp32 [E], once there are totals: that loss is their product with a call's summed scores
 
 
 KNOWN: dict[int, Known] = {}  # by ticket, which is how operators in compiled code find their router
