@@ -241,6 +241,11 @@ def grid(rows):
 
 
 def by_hand(layer):
+    router = Router(H, E, K, selection_bias=True)
+    router.set_group(dist.group.WORLD)
+    router.load[dist.get_rank()] = 1
+    router.update_bias(1)
+    assert router.selection_bias.tolist() == [-1, -1, -1, 1]  # of three ranks
     with pytest.raises(RuntimeError, match="set_group"):
         balance_of(layer, *padded(3))
     layer.router.set_group(dist.group.WORLD)
