@@ -7,31 +7,17 @@ by its router. The experts are narrow, which changes no byte that travels. All t
 """
 
 import json
-import math
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import typer
+from calculation import EXPERTS, GROUPS, HIDDEN, TOP_GROUPS, TOP_K, VISIT, chance_of_a_visit
 from torch.distributed.device_mesh import init_device_mesh
 
 import anymoe
 from anymoe.parallel import shard_experts
 from anymoe.parallel.transport.collective import Collective
-
-HIDDEN, EXPERTS, TOP_K, GROUPS, TOP_GROUPS = 7168, 256, 8, 8, 4
-VISIT = 4 * 2 * HIDDEN + 12 * TOP_K  # bytes: the token, its result, their gradients; ids, weights and their gradient
-
-
-def chance_of_a_visit(experts):
-    """That a token chooses one of so many neighbouring experts: whole groups, or a part of one."""
-    size = EXPERTS // GROUPS
-    groups, each, pool = max(experts // size, 1), min(experts, size), TOP_GROUPS * size
-    missed = sum(
-        math.comb(groups, j) * math.comb(GROUPS - groups, TOP_GROUPS - j) * math.comb(pool - j * each, TOP_K)
-        for j in range(min(groups, TOP_GROUPS) + 1)
-    )
-    return 1 - missed / math.comb(GROUPS, TOP_GROUPS) / math.comb(pool, TOP_K)
 
 
 def even_choices(tokens):
@@ -59,7 +45,7 @@ def main(out: Path = Path("machines.json"), tokens: int = 1024):
     router, total = anymoe.nn.Router(HIDDEN, EXPERTS, TOP_K, **kind), count_bytes()
     torch.manual_seed(1 + dist.get_rank())
     x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, requires_grad=True)
-    choices = {"even choices": even_choices(tokens), "the router": router(x).ids}
+    choices = {"even choices": even_choices(tokens), "the router": router(x)[0]}
     ways = {"once a rank": (4, None), "once a machine": (2, None), "once a machine, FP8": (2, "fp8_rowwise")}
     for way, (per_machine, precision) in ways.items():
         layer = anymoe.nn.Experts(HIDDEN, 1, EXPERTS, precision=precision, dtype=torch.bfloat16)

@@ -161,6 +161,7 @@ def order_of_events(overlap):
     layer, events = shard_experts(Experts(H, 8, 4), everyone(CPU), overlap=overlap), []
     shared = nn.Linear(H, H)
     shared.register_forward_hook(lambda *_: events.append("shared"))
+    shared.weight.register_hook(lambda _: events.append("shared"))
 
     def noting(owner, name, event):
         real = getattr(owner, name)
@@ -180,11 +181,11 @@ def order_of_events(overlap):
 @pytest.mark.parametrize(
     ("overlap", "forward", "backward"),
     [
-        (1, "start shared wait rows rows send wait", "send wait rows rows start weights weights wait"),
+        (1, "start shared wait rows rows send wait", "start shared wait rows rows start weights weights wait"),
         (
             2,
             "start start shared wait rows rows start wait rows rows start wait wait",
-            "start start wait rows rows start wait rows rows start weights weights wait wait",
+            "start start shared wait rows rows start wait rows rows start weights weights wait wait",
         ),
     ],
 )
@@ -207,6 +208,19 @@ def only_the_routed_experts_checkpointed():
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 def test_the_shared_expert_stays_outside_the_routed_experts_checkpoint():
     ranks.run(2, only_the_routed_experts_checkpointed)
+
+
+def twice():
+    experts, (x, ids, weights) = Experts(H, 8, 4), choices(8, 2, 4, CPU)
+    y = shard_experts(experts, everyone(CPU), overlap=2)(x.requires_grad_(), ids, weights).sum()
+    (first,), (second,) = (torch.autograd.grad(y, x, retain_graph=True, create_graph=again) for again in (False, True))
+    assert torch.equal(first, second)
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        second.sum().backward()
+
+
+def test_a_retained_graph_runs_again_and_a_second_derivative_is_an_error():
+    ranks.run(2, twice)
 
 
 def full(tensor):

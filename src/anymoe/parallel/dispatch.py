@@ -9,7 +9,7 @@ from anymoe.ops.arguments import MOST_ROWS
 from anymoe.ops.custom import trains
 from anymoe.parallel.link import LINKS, Layer, Link
 from anymoe.parallel.ordering import collective_op, keep_order
-from anymoe.parallel.route import Combine, Dispatch, Route, send_gradient
+from anymoe.parallel.route import Combine, Dispatch, Gradients, Route
 from anymoe.parallel.transport.places import Stage
 from anymoe.private.torch import assume
 
@@ -206,8 +206,7 @@ def _combine_backward(
     divisor: int,
     rows: int,
 ) -> Tensor:
-    _, (transfer,) = send_gradient(LINKS[name], tag, grad, [Route(inverse, sent, received, relayed)], [rows], divisor)
-    return transfer.wait()
+    return Gradients(LINKS[name], tag, grad, [Route(inverse, sent, received, relayed)], [rows], divisor, False).wait()
 
 
 @_combine_backward.register_fake

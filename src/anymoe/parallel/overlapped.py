@@ -1,7 +1,8 @@
-"""The pipeline as one autograd node. To a compiler it is one operator each way, so no transfer outlives an operator."""
+"""The pipeline under autograd. To a compiler it is one operator each way, so that no transfer outlives an operator."""
 
+import functools
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from anymoe.parallel.dispatch import fake_route, fake_sizes, may_train, tensors_
 from anymoe.parallel.link import LINKS, Layer
 from anymoe.parallel.ordering import in_order, keep_order
 from anymoe.parallel.pipeline import Chunk, Weights
-from anymoe.parallel.route import Dispatch, Route
+from anymoe.parallel.route import Dispatch, Gradients, Route
 from anymoe.private.torch import free_saved_tensors, ordinary, watched
 
 
@@ -38,6 +39,7 @@ class _Call(NamedTuple):
 
 _CALL, _PROJECTION, _CHUNK = len(_Call._fields), len(Projection._fields), 13  # the last counts a chunk's tensors
 _OWN = 6  # the forward operator's arguments before those
+_ARGUMENTS = _OWN + _CALL + 2 * _PROJECTION + len(Epilogue._fields)
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", str: "str", str | None: "str?"}
 _SHARED = ", ".join(
     f"{_TYPES.get(kind) or kind.__name__} {prefix}{name}"
@@ -83,10 +85,12 @@ def run_overlapped(
     beside, fp8 = take_beside(), travels_in_fp8(layout.precision)
     with torch.no_grad():
         dispatch = Dispatch(link, layer.tag, tokens, held, wants, fp8, link.chunks, beside is not None)
+    keeps = torch.is_grad_enabled() and (wants or layer.trains)
+    ticket = _Start.apply(x, weights, link.anchor, ids, wants, keeps, *shared) if keeps else None
     if beside is not None:
         beside()
-    if torch.is_grad_enabled() and (wants or layer.trains):
-        return _Node.apply(x, weights, link.anchor, ids, dispatch, True, *shared)
+    if keeps:
+        return _End.apply(ticket, dispatch, shared, beside is not None)
     with torch.no_grad():
         return pipeline.forward(dispatch, _grouped(shared)[1], False)[0]
 
@@ -94,7 +98,8 @@ def run_overlapped(
 def _grouped(shared: Sequence[Any]) -> tuple[_Call, Weights]:
     call, middle, end = _Call(*shared[:_CALL]), _CALL + _PROJECTION, _CALL + 2 * _PROJECTION
     projections = Projection(*shared[_CALL:middle]), Projection(*shared[middle:end])
-    return call, Weights(*projections, Epilogue(*shared[end:]), wants_fp8(call.precision))
+    precision = wants_fp8(call.precision), travels_in_fp8(call.precision)
+    return call, Weights(*projections, Epilogue(*shared[end:]), *precision)
 
 
 def _finished(dispatch: Dispatch, experts: Weights, keeps: bool) -> list[Tensor]:
@@ -155,12 +160,19 @@ def _wanted(needs: Sequence[bool]) -> tuple[Wanted, Wanted]:
     return Wanted(True, *needs[:4]), Wanted(True, *needs[4:])
 
 
-def _run_backward(grad: Tensor, _: Maybe, rows: Maybe, saved: list[Any], needs: list[bool], *shared: Any) -> Any:
-    """The gradients of x and the routing's weights, and then those that are needed of the projections."""
+def _begin_backward(
+    grad: Tensor, rows: Maybe, saved: list[Any], needs: list[bool], shared: Sequence[Any], beside: bool
+) -> Callable[[], list[Tensor]]:
+    """The rest, which gives the gradients of x and the routing's weights, and those that the projections need."""
     call, experts = _grouped(shared)
     link, chunks = LINKS[call.name], _chunks(saved, experts)
-    grads = pipeline.backward(link, call.tag, grad, rows, chunks, experts, _wanted(needs), call.divisor)
-    return [found for found in grads if found is not None]
+    routes, sizes = [chunk.route for chunk in chunks], [len(chunk.weights) for chunk in chunks]
+    coming = Gradients(link, call.tag, grad, routes, sizes, call.divisor, beside)
+    return lambda: [g for g in pipeline.backward(coming, rows, chunks, experts, _wanted(needs)) if g is not None]
+
+
+def _run_backward(grad: Tensor, _: Maybe, rows: Maybe, saved: list[Any], needs: list[bool], *shared: Any) -> Any:
+    return _begin_backward(grad, rows, list(saved), needs, shared, False)()
 
 
 def _fake_backward(grad: Tensor, _: Maybe, rows: Maybe, saved: list[Any], needs: list[bool], *shared: Any) -> Any:
@@ -175,8 +187,7 @@ def _fake_backward(grad: Tensor, _: Maybe, rows: Maybe, saved: list[Any], needs:
 _TRAINABLE = [_CALL + first + field for first in (0, _PROJECTION) for field in range(4)]
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    shared = inputs[_OWN:]
+def _save(ctx: Any, shared: Sequence[Any], output: list[Tensor]) -> None:
     call, experts = _grouped(shared)
     ctx.link, ctx.form = LINKS[call.name], (output[0].shape, output[0].dtype)
     ctx.others = [None if isinstance(value, Tensor) else value for value in shared]
@@ -191,36 +202,70 @@ def _save_results(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
     if len(output) > 1:
-        _save(ctx, inputs, output)
+        _save(ctx, inputs[_OWN:], output)
 
 
-def _differentiate(ctx: Any, grad: Maybe) -> tuple[Maybe, ...]:
+def _unpack(ctx: Any) -> tuple[Maybe, list[Any], list[Any]]:
+    """The rows, the chunks' tensors and the shared arguments."""
     saved, count = list(ctx.saved_tensors), len(ctx.others)
     free_saved_tensors(ctx)
     shared = [other if tensor is None else tensor for tensor, other in zip(saved, ctx.others, strict=False)]
-    rows, saved = saved[count], saved[count + 1 :]
-    grad = saved[0].new_zeros(ctx.form[0], dtype=ctx.form[1]) if grad is None else grad
-    needs = [ctx.needs_input_grad[_OWN + place] for place in _TRAINABLE]
-    # Through the operator, a gradient of this gradient is an error and not a silent zero.
-    anchor = ctx.link.anchor if torch.is_grad_enabled() else None
-    run = _backward if anchor is not None or watched() or not ordinary(grad) else _run_backward
-    grad_x, grad_weights, *found = run(grad, anchor, rows, saved, needs, *shared)
-    grads: list[Maybe] = [grad_x, grad_weights, *[None] * (_OWN - 2 + count)]
-    for place, needed in zip(_TRAINABLE, needs, strict=True):
-        grads[_OWN + place] = found.pop(0) if needed else None
-    return tuple(grads)
+    return saved[count], saved[count + 1 :], shared
 
 
-class _Node(torch.autograd.Function):
-    """Takes the forward operator's arguments, with a dispatch that is under way in place of `wants`."""
+def _needs(ctx: Any) -> list[bool]:
+    return [ctx.needs_input_grad[_OWN + place] for place in _TRAINABLE]
+
+
+def _placed(found: list[Tensor], needs: list[bool]) -> tuple[Maybe, ...]:
+    """A gradient or None for each of the forward operator's arguments."""
+    places = [0, 1, *(_OWN + place for place, needed in zip(_TRAINABLE, needs, strict=True) if needed)]
+    return tuple(map(dict(zip(places, found, strict=True)).get, range(_ARGUMENTS)))
+
+
+def _anchor(ctx: Any) -> Maybe:
+    """With it, a gradient of the gradients is an error, and not a silent zero."""
+    return ctx.link.anchor if torch.is_grad_enabled() else None
+
+
+def _differentiate(ctx: Any, grads: list[Maybe]) -> tuple[Maybe, ...]:
+    (rows, saved, shared), needs = _unpack(ctx), _needs(ctx)
+    grad = saved[0].new_zeros(ctx.form[0], dtype=ctx.form[1]) if grads[0] is None else grads[0]
+    return _placed(_backward(grad, _anchor(ctx), rows, saved, needs, *shared), needs)
+
+
+class _Start(torch.autograd.Function):
+    """Takes the forward operator's arguments. Its result is an empty ticket, and its backward ends what `_End`'s began.
+
+    Autograd takes later nodes first. So what ran between these two has its backward beside a transfer, too.
+    """
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _finished(inputs[4], _grouped(inputs[_OWN:])[1], True)
-        _save(ctx, inputs, output)
+    def forward(ctx: Any, x: Tensor, *_: Any) -> Tensor:
+        return x.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Maybe, ...]:
+        rest, ctx.rest = ctx.rest, None
+        return _placed(rest(), _needs(ctx))
+
+
+class _End(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ticket: Tensor, dispatch: Dispatch, shared: tuple[Any, ...], beside: bool) -> Tensor:
+        output = _finished(dispatch, _grouped(shared)[1], True)
+        _save(ctx, shared, output)
+        ctx.start, ctx.beside = ticket.grad_fn, beside
         return output[0]
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Maybe, ...]:
+        (rows, saved, shared), needs = _unpack(ctx), _needs(ctx.start)
+        if torch.is_grad_enabled() or watched() or not ordinary(grad):
+            ctx.start.rest = functools.partial(_backward, grad, _anchor(ctx), rows, saved, needs, *shared)
+        else:
+            ctx.start.rest = _begin_backward(grad, rows, saved, needs, shared, ctx.beside)
+        return grad.new_empty(0), None, None, None
 
 
 _forward = _define(
@@ -231,4 +276,4 @@ _backward = _define(
 )
 _forward.register_fake(_fake_forward)
 _backward.register_fake(_fake_backward)
-_forward.register_autograd(lambda ctx, grads: _differentiate(ctx, grads[0]), setup_context=_save_results)
+_forward.register_autograd(_differentiate, setup_context=_save_results)

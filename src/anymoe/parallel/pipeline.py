@@ -21,8 +21,7 @@ from anymoe.ops.backend import Backend, Step
 from anymoe.ops.experts import steps
 from anymoe.ops.experts.checks import check_step
 from anymoe.ops.experts.steps import Maybe, Wanted
-from anymoe.parallel.link import Link
-from anymoe.parallel.route import Combine, Dispatch, Route, send_gradient
+from anymoe.parallel.route import Combine, Dispatch, Gradients, Route, cut
 from anymoe.parallel.transport.places import Stage
 
 _whole, _start = Step(steps.forward, check_step), Step(steps.start, check_step)
@@ -36,7 +35,8 @@ class Weights(NamedTuple):
     gate_up: Projection
     down: Projection
     epilogue: Epilogue
-    fp8: bool
+    fp8: Any  # as the steps take it
+    by_rows: bool  # whether that has one scale for each row
 
 
 class Chunk(NamedTuple):
@@ -53,7 +53,7 @@ class Chunk(NamedTuple):
 
 def forward(dispatch: Dispatch, experts: Weights, trains: bool) -> tuple[Tensor, list[Chunk]]:
     """The result [T,H] and, if it `trains`, the chunks."""
-    (gate_up, down, epilogue, fp8), link, many = experts, dispatch.link, len(dispatch.pending) > 1
+    (gate_up, down, epilogue, fp8, _), link, many = experts, dispatch.link, len(dispatch.pending) > 1
     returning, chunks = Combine(link, dispatch.tag, Stage.COMBINE), []
     while dispatch.pending:
         came = dispatch.wait()
@@ -81,7 +81,8 @@ def _down_backward(
     slots: Sorted,
     epilogue: Epilogue,
     wanted: Wanted,
-    fp8: bool,
+    fp8: Any,
+    quantizes: bool,
 ) -> tuple[Maybe, ...]:
     """`steps.down_backward`. In place of the weight's gradient it gives that product's operand, for later."""
     weighted = []
@@ -92,7 +93,7 @@ def _down_backward(
 
     keeping = types.SimpleNamespace(**vars(run) | {"activation_backward": activation_backward})
     but_weight = wanted._replace(weight=False)
-    grads = steps.down_backward(keeping, grad, pre, weights, low, down, slots, epilogue, but_weight, fp8, fp8)
+    grads = steps.down_backward(keeping, grad, pre, weights, low, down, slots, epilogue, but_weight, fp8, quantizes)
     return *grads[:4], weighted[0] if wanted.weight else None, *grads[5:]
 
 
@@ -111,31 +112,24 @@ def _scatter(run: Backend, rows: Batch, places: Batch, out: Batch) -> Tensor:
 
 
 def backward(
-    link: Link,
-    tag: Tensor,
-    grad: Tensor,
-    rows: Maybe,
-    chunks: list[Chunk],
-    experts: Weights,
-    wanted: tuple[Wanted, Wanted],
-    divisor: int,
+    coming: Gradients, rows: Maybe, chunks: list[Chunk], experts: Weights, wanted: tuple[Wanted, Wanted]
 ) -> list[Maybe]:
     """The gradients of x and the routing's weights, and then four for each projection. It empties `chunks` as it goes.
 
     `rows` are `Dispatch`'s, which only the first projection's weight and its factor a need.
     """
-    (gate_up, down, epilogue, fp8), lane, many = experts, link.lane, len(chunks) > 1
+    (gate_up, down, epilogue, fp8, by_rows), lane, many = experts, coming.link.lane, len(chunks) > 1
     sizes, ids, sorts = [len(c.weights) for c in chunks], [c.ids for c in chunks], [c.slots for c in chunks]
-    arrived, coming = send_gradient(link, tag, grad, [chunk.route for chunk in chunks], sizes, divisor)
-    returning, later = Combine(link, tag, Stage.DISPATCH_BACKWARD, divisor), wanted[0].weight or wanted[1].weight
+    returning = Combine(coming.link, coming.tag, Stage.DISPATCH_BACKWARD, coming.divisor)
+    later = wanted[0].weight or wanted[1].weight
     grad_pres, activations, small = [], [], None
-    for x in [None] * len(sizes) if rows is None else rows.split(sizes) if many else [rows]:
-        (pre, first_low, low, _, weights, slots, route), dy = chunks.pop(0), coming.pop(0).wait()
+    for x in cut(rows, sizes):
+        (pre, first_low, low, _, weights, slots, route), dy = chunks.pop(0), coming.wait()
         with lane.leaving_room(many, first=True):
             grad_pre, q, scales, grad_weights, weighted, *of_down = _down_backward(
-                dy, pre, weights, low, *down, *slots, *epilogue, *wanted[1], fp8
+                dy, pre, weights, low, *down, *slots, *epilogue, *wanted[1], fp8, by_rows
             )
-        arrived = dy if arrived is None and wanted[1].weight else arrived
+        coming.rows = coming.rows if wanted[1].weight else None
         del pre, dy  # halfway through, which lowers the peak
         with lane.leaving_room(many, first=False):
             grad_x, _, *of_gate_up = _up_backward(
@@ -152,8 +146,8 @@ def backward(
     del ids, sorts
     if wanted[1].weight:  # as the gradient of a first projection, which is the same product
         with lane.leaving_room(True, first=True):
-            grad_down = _weight_gradient(_joined(activations, places), arrived, down.weight.mT, slots, fp8).mT
-    del arrived
+            grad_down = _weight_gradient(_joined(activations, places), coming.rows, down.weight.mT, slots, fp8).mT
+    coming.rows = None
     if wanted[0].weight:
         grad_pre = _joined(grad_pres, places)
         del places
@@ -190,5 +184,5 @@ def _joined(parts: list[Any], places: list[Tensor]) -> Tensor:
     return joined
 
 
-def _weight_gradient(grad: Tensor, tokens: Maybe, weight: Tensor, slots: Sorted, fp8: bool) -> Tensor:
+def _weight_gradient(grad: Tensor, tokens: Maybe, weight: Tensor, slots: Sorted, fp8: Any) -> Tensor:
     return _up_backward(grad, None, None, tokens, None, *Projection(weight), *slots, *_WEIGHT_ONLY, fp8)[1]

@@ -102,8 +102,8 @@ def _sum(run: Backend, rows: Batch, inverse: Batch, factor: int, out: Batch | No
     return run.combine(rows, inverse, factors, out)
 
 
-def cut(tensor: Tensor, sizes: list[int]) -> list[Tensor]:
-    return [tensor] if len(sizes) == 1 else list(tensor.split(sizes))
+def cut(tensor: Tensor | None, sizes: list[int]) -> list[Any]:
+    return [tensor] * len(sizes) if tensor is None or len(sizes) == 1 else list(tensor.split(sizes))
 
 
 class Dispatch:
@@ -140,7 +140,7 @@ class Dispatch:
             counts = _agree(link, [told for _, told, *_ in departures])
         sizes = [rows for *_, rows, _ in counts]
         self.rows: Any = x.new_empty(sum(sizes), x.shape[1]) if fp8 or chunks > 1 else None
-        targets: list[Any] = [None] if self.rows is None else cut(self.rows, sizes)
+        targets = cut(self.rows, sizes)
         self.pending = []
         for (inverse, _, *outgoing), (*splits, _, slots), rows in zip(departures, counts, targets, strict=True):
             route = Route(inverse, *splits, None)
@@ -230,26 +230,36 @@ def _last_hop(link: Link, tensors: list[Tensor], route: Route, into: Tensor | No
     return link.carry(tensors, sent, received, into=into)
 
 
-def send_gradient(
-    link: Link, tag: Tensor, grad: Tensor, routes: list[Route], sizes: list[int], divisor: int
-) -> tuple[Tensor | None, list[Transfer]]:
-    """Starts the tokens' gradient [T,H] on their way. Gives a transfer of [R,H] for each chunk, of so many rows.
+class Gradients:
+    """Starts the results' gradient [T,H], over `divisor`, on the tokens' way. `sizes` are the chunks' R.
 
-    The rows of several chunks lie in one tensor, which comes first.
+    Attributes:
+        rows: as `Dispatch` has them.
     """
 
-    def send(outgoing: list[Tensor], route: Route, rows: int, into: Tensor | None) -> Tensor:
-        if link.peer:
-            return link.move(tag, Stage.COMBINE_BACKWARD, outgoing, route.sent, rows, False)[0]
-        return _last_hop(link, _first_hop(link, outgoing, route) if link.relays else outgoing, route, into)[0]
+    def __init__(
+        self, link: Link, tag: Tensor, grad: Tensor, routes: list[Route], sizes: list[int], divisor: int, beside: bool
+    ) -> None:
+        self.link, self.tag, self.divisor, many = link, tag, divisor, len(routes) > 1
+        parts = cut(grad, [len(route.inverse) for route in routes])
+        outgoing = [[_spread(part, route.inverse, None, divisor)] for part, route in zip(parts, routes, strict=True)]
+        self.rows: Any = grad.new_empty(sum(sizes), grad.shape[1]) if many else None
+        if not link.peer:
+            link.meet(tag, Stage.COMBINE_BACKWARD)
+        legs = zip(outgoing, routes, sizes, cut(self.rows, sizes), strict=True)
+        self.pending = [link.lane.start(functools.partial(_send, link, tag, *leg), beside or many) for leg in legs]
 
-    parts = cut(grad, [len(route.inverse) for route in routes])
-    outgoing = [[_spread(part, route.inverse, None, divisor)] for part, route in zip(parts, routes, strict=True)]
-    whole = grad.new_empty(sum(sizes), grad.shape[1]) if len(routes) > 1 else None
-    if not link.peer:
-        link.meet(tag, Stage.COMBINE_BACKWARD)
-    legs = zip(outgoing, routes, sizes, [None] if whole is None else whole.split(sizes), strict=True)
-    return whole, [link.lane.start(functools.partial(send, *leg), whole is not None) for leg in legs]
+    def wait(self) -> Tensor:
+        """For the next chunk."""
+        rows = self.pending.pop(0).wait()
+        self.rows = rows if self.rows is None else self.rows
+        return rows
+
+
+def _send(link: Link, tag: Tensor, tensors: list[Tensor], route: Route, rows: int, into: Tensor | None) -> Tensor:
+    if link.peer:
+        return link.move(tag, Stage.COMBINE_BACKWARD, tensors, route.sent, rows, False)[0]
+    return _last_hop(link, _first_hop(link, tensors, route) if link.relays else tensors, route, into)[0]
 
 
 class Combine:
