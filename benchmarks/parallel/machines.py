@@ -25,6 +25,12 @@ def even_choices(tokens):
     return (torch.rand(tokens, EXPERTS) + kept.repeat_interleave(EXPERTS // GROUPS, 1)).topk(TOP_K).indices
 
 
+def far_visits(ids, places):
+    """How many the tokens pay to the other machine, if its ranks are `places / 2` places."""
+    visited = torch.zeros(len(ids), places).scatter_(1, ids // (EXPERTS // places), 1)
+    return int(visited.chunk(2, 1)[dist.get_rank() < 2].sum())
+
+
 def count_bytes():
     """From now on: a list of one number, the bytes that this rank sends to the other machine."""
     total, send, here = [0], Collective.all_to_all, dist.get_rank() // 2
@@ -47,18 +53,22 @@ def main(out: Path = Path("machines.json"), tokens: int = 1024):
     x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, requires_grad=True)
     choices = {"even choices": even_choices(tokens), "the router": router(x)[0]}
     ways = {"once a rank": (4, None), "once a machine": (2, None), "once a machine, FP8": (2, "fp8_rowwise")}
-    for way, (per_machine, precision) in ways.items():
+    for way, (places, precision) in ways.items():
         layer = anymoe.nn.Experts(HIDDEN, 1, EXPERTS, precision=precision, dtype=torch.bfloat16)
-        shard_experts(layer, mesh, ranks_per_machine=per_machine, overlap=2)
-        visits = chance_of_a_visit(EXPERTS // 2) if per_machine == 2 else 2 * chance_of_a_visit(EXPERTS // 4)
-        calculated = round(4 * tokens * visits * (VISIT - (HIDDEN - 4) * bool(precision)))
+        shard_experts(layer, mesh, ranks_per_machine=4 if places == 4 else 2, overlap=2)
+        size = VISIT - (HIDDEN - 4) * bool(precision)
+        evenly = round(4 * tokens * size * places / 2 * chance_of_a_visit(EXPERTS // places))
         for name, ids in choices.items():
             total[0] = 0
             layer(x, ids, torch.rand(ids.shape)).sum().backward()
-            dist.all_reduce(measured := torch.tensor(total))
-            report[f"{way}, {name}"] = {"bytes": int(measured), "calculated": calculated}
+            dist.all_reduce(sums := torch.tensor([*total, size * far_visits(ids, places)]))
+            measured, for_these = sums.tolist()
+            report[f"{way}, {name}"] = {"bytes": measured, "calculated": for_these, "calculated_evenly": evenly}
             if dist.get_rank() == 0:
-                print(f"{way}, {name}: {int(measured):,} B, {int(measured) / calculated - 1:+.2%} of {calculated:,}")
+                errors = (
+                    f"{measured / for_these - 1:+.2%} for these choices, {measured / evenly - 1:+.2%} for even ones"
+                )
+                print(f"{way}, {name}: {measured:,} B. Against the calculation, {errors}")
     if dist.get_rank() == 0:
         out.write_text(json.dumps(report, indent=1) + "\n")
     dist.destroy_process_group()

@@ -65,6 +65,27 @@ def test_whole_models(family):
     ranks.run(2, whole_model, family)
 
 
+def uneven_shares(folder, experts, quantize):
+    mesh, text = DeviceMesh.from_group(dist.group.WORLD, "cpu"), torch.randint(64, (3, 7))
+    if dist.get_rank() == 0:
+        sizes = {"hidden_size": H, "intermediate_size": H, "vocab_size": 64, "num_hidden_layers": 1}
+        counts = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": experts}
+        AutoModelForCausalLM.from_config(AutoConfig.for_model("mixtral", **sizes, **counts)).save_pretrained(folder)
+    dist.barrier()
+    expected, mine = anymoe.load(folder, quantize=quantize)(text).logits, text[dist.get_rank(), None]
+    model = anymoe.load(folder, quantize=quantize, mesh=mesh, overlap=2)
+    model.load_state_dict(model.state_dict())
+    torch.testing.assert_close(model(mine).logits[0], expected[dist.get_rank()], **CLOSE)
+    model.save_pretrained(folder / "again")
+    torch.testing.assert_close(anymoe.load(folder / "again")(text).logits, expected, rtol=0, atol=0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("experts", "quantize"), [(4, None), (5, "nvfp4")])
+def test_experts_that_the_ranks_do_not_divide_load_and_save(tmp_path, experts, quantize):
+    ranks.run(3, uneven_shares, tmp_path, experts, quantize)
+
+
 class Config:
     """Answers for the config of any family, whatever it calls its sizes."""
 

@@ -103,7 +103,10 @@ def make_share(
     held = source = getattr(module, attribute)
     kept = cut
     if read is not None and not attribute.endswith("_bias"):
-        source = read(module, attribute, cut.part if cut.dim == 0 else slice(None))
+        if cut.dim == 0 and cut.part.start == cut.part.stop:
+            source = held.new_empty(0, *held.shape[1:], device=mesh.device_type)
+        else:
+            source = read(module, attribute, cut.part if cut.dim == 0 else slice(None))
         kept = Cut(None, slice(None)) if cut.dim == 0 else cut
     device = source.device if source.device.type == "meta" else torch.device(mesh.device_type)
     if isinstance(source, Packed):
