@@ -17,8 +17,9 @@ class Beside:
     wanted = False  # until this process has sharded something
 
     def __init__(self, shared: nn.Module, x: Tensor) -> None:
-        self.shared, self.x, self.result = shared, x, None
+        self.shared, self.x = shared, x
         self.surroundings = self.now()
+        self.result: Tensor | None = None
 
     def now(self) -> tuple[Any, ...]:
         """A checkpoint around the routed experts alone changes these, and would not repeat the shared one."""
@@ -27,7 +28,7 @@ class Beside:
     def __call__(self) -> Tensor:
         if self.result is None:
             self.result = self.shared(self.x)
-        return self.result  # type: ignore[return-value]
+        return self.result
 
 
 _waiting: ContextVar[Beside | None] = ContextVar("beside", default=None)

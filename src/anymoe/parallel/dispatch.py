@@ -89,7 +89,7 @@ def fake_sizes(link: Link, top_k: int) -> tuple[Any, Any]:
 def fake_route(link: Link, ids: Tensor) -> tuple[Tensor, ...]:
     """The fake form of `tensors_of`."""
     (tokens, top_k), hops = ids.shape, 2 if link.relays else 1
-    relayed = (0, 0)
+    relayed: tuple[Any, Any] = (0, 0)
     if link.relays:
         relayed = torch.library.get_ctx().new_dynamic_size(), min(top_k, link.size // link.relays)
     shape, device = ((link.size,), ids.device) if link.peer else ((hops, link.size), "cpu")

@@ -135,7 +135,7 @@ class Link:
 
         The GPU may be idle, so it is brief.
         """
-        rows, total, results = sum(sent), sum(received), []
+        rows, total, results = sum(sent), sum(received), list[Tensor]()
         for tensor in tensors:
             results.append(tensor.new_empty(max(total, least), tensor.shape[1]) if results or into is None else into)
             target = results[-1] if total >= least else results[-1][:total]

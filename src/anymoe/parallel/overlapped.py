@@ -72,7 +72,8 @@ def run_overlapped(
     down = _projection("down", stacks.down, stacks.down_bias, pairs.get("down_adapter"))
     if autocasts(x):
         gate_up, down = _cast(gate_up), _cast(down)
-    epilogue = (as_epilogue if compiling else _known_epilogue)(find_activation(layout.activation), layout.interleaved)
+    activation: Any = layout.activation
+    epilogue = (as_epilogue if compiling else _known_epilogue)(find_activation(activation), layout.interleaved)
     shared = (layer.tag, link.name, held, divisor, layout.precision, *gate_up, *down, *epilogue)
     wants = trains((x, weights, *gate_up, *down))
     if watched() or not all(ordinary(t) for t in (*tokens, *gate_up, *down) if isinstance(t, Tensor)):
@@ -85,7 +86,7 @@ def run_overlapped(
     beside, fp8 = take_beside(), travels_in_fp8(layout.precision)
     with torch.no_grad():
         dispatch = Dispatch(link, layer.tag, tokens, held, wants, fp8, link.chunks, beside is not None)
-    keeps = torch.is_grad_enabled() and (wants or layer.trains)
+    keeps = torch.is_grad_enabled() and (wants or bool(layer.trains))
     ticket = _Start.apply(x, weights, link.anchor, ids, wants, keeps, *shared) if keeps else None
     if beside is not None:
         beside()

@@ -142,8 +142,8 @@ class Dispatch:
         self.rows: Any = x.new_empty(sum(sizes), x.shape[1]) if fp8 or chunks > 1 else None
         targets = cut(self.rows, sizes)
         self.pending = []
-        for (inverse, _, *outgoing), (*splits, _, slots), rows in zip(departures, counts, targets, strict=True):
-            route = Route(inverse, *splits, None)
+        for (inverse, _, *outgoing), (sent, received, _, slots), rows in zip(departures, counts, targets, strict=True):
+            route = Route(inverse, sent, received, None)
             work = functools.partial(_send_tokens, link, tag, outgoing, route, held, None if fp8 else rows)
             self.pending.append((link.lane.start(work, beside or chunks > 1), slots, rows if fp8 else None))
 

@@ -37,8 +37,9 @@ class Lane:
     """
 
     def __init__(self, device: torch.device, ranks: int, machines: int) -> None:
-        self.device, self.stream, self.caller = device, None, None
-        self.spare, self.slow = 0, machines > 1
+        self.device, self.spare, self.slow = device, 0, machines > 1
+        self.stream: torch.cuda.Stream | None = None
+        self.caller: torch.cuda.Stream | None = None  # the stream of the last start
         if device.type == "cuda":
             self.stream = torch.cuda.Stream(device, priority=-1)
             others = set(range(torch.cuda.device_count())) - {device.index}
