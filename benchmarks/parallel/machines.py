@@ -7,36 +7,28 @@ by its router. The experts are narrow, which changes no byte that travels. All t
 """
 
 import json
-import math
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import typer
+from calculation import EXPERTS, GROUPS, HIDDEN, TOP_GROUPS, TOP_K, VISIT, chance_of_a_visit
 from torch.distributed.device_mesh import init_device_mesh
 
 import anymoe
 from anymoe.parallel import shard_experts
 from anymoe.parallel.transport.collective import Collective
 
-HIDDEN, EXPERTS, TOP_K, GROUPS, TOP_GROUPS = 7168, 256, 8, 8, 4
-VISIT = 4 * 2 * HIDDEN + 12 * TOP_K  # bytes: the token, its result, their gradients; ids, weights and their gradient
-
-
-def chance_of_a_visit(experts):
-    """That a token chooses one of so many neighbouring experts: whole groups, or a part of one."""
-    size = EXPERTS // GROUPS
-    groups, each, pool = max(experts // size, 1), min(experts, size), TOP_GROUPS * size
-    missed = sum(
-        math.comb(groups, j) * math.comb(GROUPS - groups, TOP_GROUPS - j) * math.comb(pool - j * each, TOP_K)
-        for j in range(min(groups, TOP_GROUPS) + 1)
-    )
-    return 1 - missed / math.comb(GROUPS, TOP_GROUPS) / math.comb(pool, TOP_K)
-
 
 def even_choices(tokens):
     kept = torch.rand(tokens, GROUPS).argsort(1) < TOP_GROUPS
     return (torch.rand(tokens, EXPERTS) + kept.repeat_interleave(EXPERTS // GROUPS, 1)).topk(TOP_K).indices
+
+
+def far_visits(ids, places):
+    """How many the tokens pay to the other machine, if its ranks are `places / 2` places."""
+    visited = torch.zeros(len(ids), places).scatter_(1, ids // (EXPERTS // places), 1)
+    return int(visited.chunk(2, 1)[dist.get_rank() < 2].sum())
 
 
 def count_bytes():
@@ -59,20 +51,24 @@ def main(out: Path = Path("machines.json"), tokens: int = 1024):
     router, total = anymoe.nn.Router(HIDDEN, EXPERTS, TOP_K, **kind), count_bytes()
     torch.manual_seed(1 + dist.get_rank())
     x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, requires_grad=True)
-    choices = {"even choices": even_choices(tokens), "the router": router(x).ids}
+    choices = {"even choices": even_choices(tokens), "the router": router(x)[0]}
     ways = {"once a rank": (4, None), "once a machine": (2, None), "once a machine, FP8": (2, "fp8_rowwise")}
-    for way, (per_machine, precision) in ways.items():
+    for way, (places, precision) in ways.items():
         layer = anymoe.nn.Experts(HIDDEN, 1, EXPERTS, precision=precision, dtype=torch.bfloat16)
-        shard_experts(layer, mesh, ranks_per_machine=per_machine, overlap=2)
-        visits = chance_of_a_visit(EXPERTS // 2) if per_machine == 2 else 2 * chance_of_a_visit(EXPERTS // 4)
-        calculated = round(4 * tokens * visits * (VISIT - (HIDDEN - 4) * bool(precision)))
+        shard_experts(layer, mesh, ranks_per_machine=4 if places == 4 else 2, overlap=2)
+        size = VISIT - (HIDDEN - 4) * bool(precision)
+        evenly = round(4 * tokens * size * places / 2 * chance_of_a_visit(EXPERTS // places))
         for name, ids in choices.items():
             total[0] = 0
             layer(x, ids, torch.rand(ids.shape)).sum().backward()
-            dist.all_reduce(measured := torch.tensor(total))
-            report[f"{way}, {name}"] = {"bytes": int(measured), "calculated": calculated}
+            dist.all_reduce(sums := torch.tensor([*total, size * far_visits(ids, places)]))
+            measured, for_these = sums.tolist()
+            report[f"{way}, {name}"] = {"bytes": measured, "calculated": for_these, "calculated_evenly": evenly}
             if dist.get_rank() == 0:
-                print(f"{way}, {name}: {int(measured):,} B, {int(measured) / calculated - 1:+.2%} of {calculated:,}")
+                errors = (
+                    f"{measured / for_these - 1:+.2%} for these choices, {measured / evenly - 1:+.2%} for even ones"
+                )
+                print(f"{way}, {name}: {measured:,} B. Against the calculation, {errors}")
     if dist.get_rank() == 0:
         out.write_text(json.dumps(report, indent=1) + "\n")
     dist.destroy_process_group()

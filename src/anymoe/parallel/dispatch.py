@@ -9,7 +9,7 @@ from anymoe.ops.arguments import MOST_ROWS
 from anymoe.ops.custom import trains
 from anymoe.parallel.link import LINKS, Layer, Link
 from anymoe.parallel.ordering import collective_op, keep_order
-from anymoe.parallel.route import Combine, Dispatch, Route, send_gradient
+from anymoe.parallel.route import Combine, Dispatch, Gradients, Route
 from anymoe.parallel.transport.places import Stage
 from anymoe.private.torch import assume
 
@@ -89,7 +89,7 @@ def fake_sizes(link: Link, top_k: int) -> tuple[Any, Any]:
 def fake_route(link: Link, ids: Tensor) -> tuple[Tensor, ...]:
     """The fake form of `tensors_of`."""
     (tokens, top_k), hops = ids.shape, 2 if link.relays else 1
-    relayed = (0, 0)
+    relayed: tuple[Any, Any] = (0, 0)
     if link.relays:
         relayed = torch.library.get_ctx().new_dynamic_size(), min(top_k, link.size // link.relays)
     shape, device = ((link.size,), ids.device) if link.peer else ((hops, link.size), "cpu")
@@ -206,8 +206,7 @@ def _combine_backward(
     divisor: int,
     rows: int,
 ) -> Tensor:
-    _, (transfer,) = send_gradient(LINKS[name], tag, grad, [Route(inverse, sent, received, relayed)], [rows], divisor)
-    return transfer.wait()
+    return Gradients(LINKS[name], tag, grad, [Route(inverse, sent, received, relayed)], [rows], divisor, False).wait()
 
 
 @_combine_backward.register_fake
