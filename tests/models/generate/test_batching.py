@@ -1,7 +1,9 @@
 """An answer in a batch is what the model's own forward pass gives for it alone."""
 
+import copy
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from anymoe.models.generate.batching import Batcher
 from anymoe.models.generate.decoder import Decoder
 from anymoe.models.generate.fused import FAMILIES, Fused
 from anymoe.models.generate.job import Job, Sampling
+from anymoe.models.generate.source import TooLong
 from anymoe.models.generate.step import Limits
 from anymoe.nn.stacks import find_stacks, stacks_of
 
@@ -95,6 +98,7 @@ def test_a_layer_that_differs_from_the_fused_one_runs_itself(build, serve, capsy
         ("olmoe", {}, "logits would differ"),
         ("deepseek_v3", {"num_key_value_heads": 4}, "latent attention"),
         ("llama4_text", {"no_rope_layers": [1, 0]}, "chunked_attention"),
+        ("llama4_text", {"no_rope_layers": [1, 0], "attention_chunk_size": None}, "scales its attention"),
         ("qwen3_moe", {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}}, "dynamic"),
     ],
 )
@@ -106,6 +110,21 @@ def test_a_model_that_a_batch_would_change_answers_one_at_a_time(build, serve, f
     assert reason in capsys.readouterr().err
 
 
+def test_a_faint_layer_that_attends_by_itself_is_not_batched(build, serve, capsys):
+    attention = (model := build("olmoe")).model.layers[1].self_attn
+    attention.config = copy.deepcopy(model.config)
+    attention.o_proj.weight.data *= 1e-3
+    assert type(serve(model, graphs=False)) is Decoder
+    assert "by itself" in capsys.readouterr().err
+
+
+def test_a_checkpoints_own_code_is_not_taken_for_its_family(build, serve):
+    model = build()
+    model.__class__ = type("Own", (type(model),), {})
+    model.model.layers[1].register_forward_hook(lambda module, inputs, output: output + 0.01)
+    assert_own_logprobs(model, *finish(serve(model), [Job(prompt(9), 3, logprobs=2)]))
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_the_next_turn_costs_its_new_tokens(build, serve, family):
     batcher = serve(model := build(family))
@@ -115,6 +134,19 @@ def test_the_next_turn_costs_its_new_tokens(build, serve, family):
     assert [answer.cached_tokens for answer in [first, *answers]] == [0, 128, 0, 0]
     for answer in answers:
         assert_own_logprobs(model, answer)
+
+
+def test_a_full_cache_forgets_only_the_ends_of_its_oldest_conversations(build, serve):
+    batcher = serve(build(num_hidden_layers=1), cache_tokens=8 * 64)
+    answers = [finish(batcher, [Job(prompt(130, seed), 1)])[0] for seed in (0, 1, 2, 2, 1, 0)]
+    assert [answer.cached_tokens for answer in answers] == [0, 0, 0, 128, 128, 64]
+
+
+def test_an_answer_that_is_sent_back_keeps_its_place_in_the_queue(build, serve):
+    batcher, ended = serve(build(num_hidden_layers=1), cache_tokens=2 * 64), {}
+    jobs = [Job(prompt(size, seed), new) for seed, (size, new) in enumerate([(60, 9), (60, 9), (70, 1), (70, 1)])]
+    finish(batcher, jobs, lambda _, answers: ended.update({i: 0 for i, one in enumerate(answers) if one.over}))
+    assert {*[*ended][:2]} == {0, 1}
 
 
 def varied_jobs(count, dice):
@@ -148,7 +180,7 @@ def test_a_full_cache_makes_answers_wait_and_changes_none(build, serve, seed, mo
 def test_an_answer_stops_where_the_cache_does(build, serve, capsys):
     batcher = serve(build(), cache_tokens=64)
     fits, long = finish(batcher, [Job(prompt(60), 99), Job(prompt(64), 1)])
-    assert (len(fits.tokens), fits.error, type(long.error)) == (64, None, MemoryError)
+    assert (len(fits.tokens), fits.error, type(long.error)) == (64, None, TooLong)
     assert "holds 64 tokens, which is less than the context" in capsys.readouterr().err
 
 
@@ -167,6 +199,19 @@ def test_one_answers_failure_ends_no_other(build, serve, fault):
     assert {"NaN": "not finite", "grammar": "advance", "raises": "by zero"}[fault] in str(bad.error)
     for answer in good:
         assert_own_logprobs(model, answer)
+
+
+@pytest.mark.parametrize(("place", "score"), [("sample", False), ("_scores", True)])
+def test_too_little_memory_to_choose_or_score_ends_only_those_answers(build, serve, place, score):
+    batcher, job = serve(model := build()), Job(prompt(5), 2 * (not score), logprobs=1, score_prompt=score)
+    with mock.patch(f"anymoe.models.generate.sampling.{place}", side_effect=torch.OutOfMemoryError):
+        assert type(finish(batcher, [job])[0].error) is MemoryError
+    assert_own_logprobs(model, *finish(batcher, [job]))
+
+
+def test_a_top_k_of_any_size_is_all_tokens(build, serve):
+    huge, none = finish(serve(build()), [Job([5], 5, Sampling(2, top_k), seed=1) for top_k in (10**400, 0)])
+    assert huge.tokens == none.tokens
 
 
 def test_penalties_count_as_transformers_and_openai_do(build, serve):

@@ -2,13 +2,15 @@
 
 import pytest
 import torch
-from transformers import Qwen3NextConfig
+from accelerate import dispatch_model
+from transformers import AutoConfig, AutoModelForImageTextToText, Qwen3NextConfig
 
 import anymoe
 from answers import assert_own_logprobs, finish, trace
 from anymoe.models.generate import decoder, static_cache
 from anymoe.models.generate.decoder import Decoder
 from anymoe.models.generate.job import Job, Sampling
+from anymoe.models.generate.runner import open_runner
 from anymoe.models.generate.source import context_length
 
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -19,6 +21,13 @@ MODELS = {
     "llama4_text": {"num_hidden_layers": 2, "attention_chunk_size": 4, "floor_scale": 3, "no_rope_layers": [1, 0]},
     "deepseek_v3": {"moe_intermediate_size": 32},
     "qwen3_next": LINEAR | {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2},
+}
+SMALL = GROUPED | {"vocab_size": 64, "num_experts_per_tok": 2, "num_hidden_layers": 2}
+EXPERTS = {"n_routed_experts": 4, "moe_intermediate_size": 16}
+MAMBA = {"mamba_num_heads": 2, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8}
+OTHERS = {
+    "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "nemotron_h": EXPERTS | MAMBA | {"hybrid_override_pattern": "M*E", "moe_shared_expert_intermediate_size": 16},
 }
 DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}}
 SAMPLE = Sampling(1.5, 20, 0.95, repetition_penalty=1.2)
@@ -40,6 +49,8 @@ def recordings(monkeypatch):
 @pytest.fixture
 def tiny_config(tiny_config):
     def config(family, **changes):
+        if family in OTHERS:
+            return AutoConfig.for_model(family, **SMALL | OTHERS[family] | changes)
         if family != "qwen3_next":
             return tiny_config(family, **changes)
         sizes = {"vocab_size": 64, "num_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}
@@ -53,7 +64,7 @@ def tiny_config(tiny_config):
 @pytest.fixture
 def build(tiny):
     def build(family, **changes):
-        model = anymoe.patch(tiny(family, **WIDE | MODELS[family] | changes))
+        model = anymoe.patch(tiny(family, **WIDE | MODELS.get(family, {}) | changes))
         return model.to("cuda" if torch.cuda.is_available() else "cpu")
 
     return build
@@ -104,6 +115,43 @@ def test_a_model_that_forgets_between_chunks_takes_its_prompt_whole(build, recor
     model.model.layers[0].register_forward_hook(lambda module, inputs, output: output.cumsum(1))
     runner = Decoder(model, serving=True, graphs=False)
     assert [assert_same(runner, list(range(3, 33)), 1).cached_tokens for _ in range(2)] == [0, 0]
+
+
+def test_a_state_that_is_dropped_between_chunks_is_seen_however_faint(build):
+    model = build("jamba")
+    model.model.layers[0].mamba.out_proj.weight.data *= 1e-3
+    runner = Decoder(model, serving=True, graphs=False)
+    assert [assert_same(runner, list(range(3, 23)), 1).cached_tokens for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.exhaustive
+def test_a_model_that_keeps_one_row_of_logits_and_widens_it_scores_and_continues(build):
+    runner = Decoder(model := build("nemotron_h"), serving=True, graphs=False)
+    assert_same(runner, prompt := list(range(3, 23)), 2, score_prompt=True)
+    model.bfloat16().lm_head.register_forward_hook(lambda _, x, y: y * (1.03 if y.shape[1] == 8 else 1))  # as rounding
+    answers = finish(Decoder(model, serving=True, graphs=False), [Job(prompt, 1)] * 2)
+    assert [answer.cached_tokens for answer in answers] == [0, 12]
+
+
+@pytest.mark.exhaustive
+def test_a_window_that_starts_after_the_first_call_gets_its_prompt_whole(monkeypatch):
+    monkeypatch.setattr(decoder, "CHUNK", 9)
+    text = SMALL | EXPERTS | WIDE | {"sliding_window": 10, "initializer_range": 0.2}
+    sight = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 1}
+    config = AutoConfig.for_model(
+        "unlimited_ocr", text_config=text, vision_config={"sam_config": sight, "encoder_config": sight}
+    )
+    model = anymoe.patch(AutoModelForImageTextToText.from_config(config).eval())
+    assert_same(Decoder(model), list(range(3, 43)), 2)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
+def test_the_first_layer_may_be_offloaded(build, family, tmp_path):
+    model = build(family).cpu()
+    [expected] = finish(Decoder(model), [job := Job([5, 9, 33], 4)])
+    places = dict.fromkeys(["model.layers", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    dispatch_model(model, places | {"model.embed_tokens": "disk"}, offload_dir=tmp_path)
+    assert finish(open_runner(model, 16, serving=False), [job])[0].tokens == expected.tokens
 
 
 def test_a_failure_or_a_hang_up_ends_only_its_own_answer(build):

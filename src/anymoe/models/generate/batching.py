@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.models.generate.job import Answer, Event
-from anymoe.models.generate.paged import PAGE
 from anymoe.models.generate.sampling import Draw, Sampler, score_prompt
 from anymoe.models.generate.schedule import Schedule, Turn
+from anymoe.models.generate.source import TooLong
 from anymoe.models.generate.step import Limits, Part, Step
 
 SCORED = 512  # tokens in a batch while a prompt is to be scored, since each has a row of logits
@@ -19,8 +19,7 @@ class Batcher:
     def __init__(
         self, step: Step, pages: int, limits: Limits, defaults: Any, graphs: bool, group: dist.ProcessGroup | None
     ) -> None:
-        self.graphs, self.capacity = graphs, pages * PAGE
-        self._step, self._limits = step, limits
+        self.graphs, self._step, self._limits = graphs, step, limits
         self._schedule, self._sampler = Schedule(pages, limits.requests), Sampler(defaults, limits.requests, group)
         self._events: list[Event] = []
         self._flying: list[Turn] = []
@@ -36,7 +35,7 @@ class Batcher:
         job, most = answer.job, self._limits.length
         answer.longest = min(answer.longest, most)
         if (size := len(job.prompt)) + bool(job.max_tokens) > most:
-            self._events.append(answer.end(MemoryError(f"the prompt has {size} tokens, but the cache holds {most}")))
+            self._events.append(answer.end(TooLong(f"the prompt has {size} tokens, but the cache holds {most}")))
         elif job.max_tokens or job.score_prompt:
             self._schedule.add(answer)
         else:
@@ -64,9 +63,12 @@ class Batcher:
         drawn = [turn.answer for turn in turns if _draws(turn)]
         self._flying, self._rows, self._draw = turns, {answer: row for row, answer in enumerate(drawn)}, None
         if logits is not None:
-            if drawn:
-                self._draw = self._sampler.start(logits[: len(drawn)], drawn)
-                self._step.carry(self._draw.tokens)
+            try:
+                if drawn:
+                    self._draw = self._sampler.start(logits[: len(drawn)], drawn)
+                    self._step.carry(self._draw.tokens)
+            except torch.OutOfMemoryError as error:
+                events += [answer.fail(error) for answer in drawn if not answer.over]
             events += self._account(turns, logits[len(drawn) :])
         for answer, _ in events:
             if answer.over and answer.number in schedule.answers:
@@ -117,7 +119,10 @@ class Batcher:
             answer, end = turn.answer, turn.past + turn.count
             if count := self._unscored(turn):
                 own, logits = logits[:count], logits[count:]
-                events += score_prompt(answer, own, end - count)
+                try:
+                    events += [] if answer.over else score_prompt(answer, own, end - count)
+                except torch.OutOfMemoryError as error:
+                    events.append(answer.fail(error))
             if answer not in self._reached:
                 answer.cached_tokens = turn.past
             self._reached[answer] = max(end, self._reached.get(answer, 0))

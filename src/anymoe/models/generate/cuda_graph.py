@@ -21,6 +21,11 @@ def devices_of(model: Any) -> set[torch.device]:
     return {tensor.device for tensor in chain(model.parameters(), model.buffers())}
 
 
+def input_device(model: Any) -> torch.device:
+    """An offloaded first layer fetches its inputs from the host."""
+    return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
 def on_gpu(model: Any) -> bool:
     return any(device.type == "cuda" for device in devices_of(model))
 

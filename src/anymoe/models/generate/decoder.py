@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anymoe.models.generate.cuda_graph import NoGraph, check_placement, on_gpu, record
+from anymoe.models.generate.cuda_graph import NoGraph, check_placement, input_device, on_gpu, record
 from anymoe.models.generate.job import Answer, Event, Job
 from anymoe.models.generate.paged import Unfit
 from anymoe.models.generate.probe import LENGTH, check_rope, compare, probe_ids
@@ -133,14 +133,25 @@ class Decoder:
     @functools.cached_property
     def _continues(self) -> bool:
         """Whether a copy of the model's cache takes several more tokens as if they had come with the first."""
+        kinds = getattr(self.model.config.get_text_config(decoder=True), "layer_types", None) or ()
+        if "reference_sliding_attention" in kinds:  # it sees all of its first call, and a window of the rest
+            return False
         ids, half = probe_ids(self.model), LENGTH // 2
         expected, whole = self._forward(ids, self._arguments(ids, True), LENGTH, True)[0], self._arguments(ids, True)
         try:
             check_rope(self.model)
             early, arguments = self._forward(ids[:half], _cut(whole, LENGTH, half), half, True)
             late, _ = self._forward(ids, whole | {"cache": copy.deepcopy(arguments["cache"])}, half, True)
-            compare(torch.cat([early, late]), expected, self.group)
-        except (Unfit, ValueError, TypeError, KeyError, IndexError, RuntimeError):
+            compare(torch.cat([early, late]), expected, self.model.dtype, self.group)
+            # What a dropped state costs can pass for rounding, so a changed one must show.
+            for name in ("conv_states", "recurrent_states"):
+                cache = copy.deepcopy(arguments["cache"])
+                states = [x for layer in cache.layers for x in getattr(layer, name, {}).values() if x is not None]
+                for state in states:
+                    state += 1
+                if states and late.equal(self._forward(ids, whole | {"cache": cache}, half, True)[0]):
+                    return False
+        except (Unfit, ValueError, TypeError, AttributeError, LookupError, RuntimeError):
             return False
         return True
 
@@ -157,7 +168,7 @@ class Decoder:
         ) -> Any:
             return rest
 
-        ids = torch.tensor([prompt], device=self.model.device)
+        ids = torch.tensor([prompt], device=input_device(self.model))
         options = {"attention_mask": torch.ones_like(ids), "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
         arguments = self.model.generate(
             ids, custom_generate=taken, max_new_tokens=1, cache_implementation=None, **options
@@ -166,10 +177,12 @@ class Decoder:
 
     def _forward(self, tokens: list[int], arguments: Arguments, new: int, first: bool) -> tuple[Tensor, Arguments]:
         """transformers' own step for the last `new` tokens, on its growing cache."""
-        model, ids = self.model, torch.tensor([tokens], device=self.model.device)
+        model, ids = self.model, torch.tensor([tokens], device=input_device(self.model))
         inputs = model.prepare_inputs_for_generation(
             ids, next_sequence_length=new, is_first_iteration=first, **arguments
         )
+        if "logits_to_keep" in arguments:  # some models put their config's in its place
+            inputs["logits_to_keep"] = arguments["logits_to_keep"]
         out = model(**inputs, return_dict=True)
         return out.logits[0], next_arguments(model)(out, dict(arguments), model.config.is_encoder_decoder)
 

@@ -16,9 +16,9 @@ def probe_ids(model: Any) -> list[int]:
     return torch.randint(size // 2, (LENGTH,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
-def compare(got: Tensor, expected: Tensor, group: dist.ProcessGroup | None) -> None:
+def compare(got: Tensor, expected: Tensor, dtype: torch.dtype, group: dist.ProcessGroup | None) -> None:
     """Raises `Unfit`, on all ranks or none. Rounding flips a near tie between experts here and there, so rows vote."""
-    allowed = max(0.01, 1.5 * torch.finfo(expected.dtype).eps ** 0.5)
+    allowed = max(0.01, 1.5 * torch.finfo(dtype).eps ** 0.5)
     got, expected = (x.float() - x.float().mean(1, keepdim=True) for x in (got, expected))
     errors = ((got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).nan_to_num(torch.inf)
     error = errors.view(2, -1).median(1).values.max()

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from anymoe.models.generate.batching import SCORED, Batcher
-from anymoe.models.generate.cuda_graph import NoGraph, check_placement, devices_of, on_gpu
+from anymoe.models.generate.cuda_graph import NoGraph, check_placement, devices_of, input_device, on_gpu
 from anymoe.models.generate.decoder import Decoder
 from anymoe.models.generate.fused import FAMILIES, Fused
 from anymoe.models.generate.job import Runner
@@ -83,25 +83,32 @@ def _paged(model: Any, group: dist.ProcessGroup | None, say: Any) -> tuple[Forwa
         raise Unfit(f"it has layers of {' and '.join(kinds)}") from error
     if getattr(config, "kv_lora_rank", None):
         raise Unfit("it has latent attention")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise Unfit("it scales its attention by the length of its own cache")
     check_rope(model)
-    own = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True)
+    own = model(input_ids=torch.tensor([ids], device=input_device(model)), use_cache=True)
     if not hasattr(filled := own.get("cache"), "layers"):
         raise Unfit("it keeps its cache in a way of its own")
     cache, half = empty_cache(filled), LENGTH // 2
 
     def tried(make: Any) -> Forward:
         """The second half comes first, as another request, so whatever passes between tokens must pass through us."""
+        for layer in cache:
+            layer.keys.fill_(torch.nan)
         try:
             step = Step(forward := make(), cache, Limits(2, LENGTH, LENGTH), cache[0].keys.device)
             logits = step([Part(ids[half:], half, [0]), Part(ids[:half], 0, [0])], range(LENGTH))
-            compare(logits.roll(half, 0), own.logits[0], group)
+            if any(layer.keys[:, :, :LENGTH].isnan().any() for layer in cache):
+                raise Unfit("one of its layers attends by itself")
+            compare(logits.roll(half, 0), own.logits[0], model.dtype, group)
         except (ValueError, TypeError, AttributeError, IndexError, KeyError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise Unfit(f"{type(error).__name__}: {error}") from error
         return forward
 
-    if model.config.model_type in FAMILIES and len(devices_of(model)) == 1:
+    stock = type(model).__module__.startswith("transformers.models.")  # a checkpoint's own code may differ a little
+    if stock and model.config.model_type in FAMILIES and len(devices_of(model)) == 1:
         try:
             return tried(lambda: Fused(model)), cache
         except Unfit as reason:

@@ -93,6 +93,7 @@ class Sampler:
         given = {name: value for name, value in vars(sampling).items() if value is not None}
         usual = {name: value for name in vars(sampling) if (value := getattr(self._defaults, name)) is not None}
         settings = Settings(1, frequency_penalty=frequency, presence_penalty=presence)._replace(**usual | given)
+        settings = settings._replace(top_k=min(settings.top_k, 2**31))  # it travels as a float
         samples = self._defaults.do_sample or given.keys() - {"repetition_penalty"}
         return settings if samples and settings.temperature >= _COLDEST else settings._replace(temperature=0)
 

@@ -3,6 +3,9 @@
 It sees lengths and tokens alone. Its own cache holds nothing, and has one layer of full attention for any model.
 """
 
+import itertools
+import math
+from collections import deque
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +37,8 @@ class Schedule:
         self._cache = cache = PagedAttentionCache(config, settings, meta, shapes)
         self._scheduler = FIFOScheduler(cache, None, requests)
         self._offloading = OffloadingManager(cache, self._scheduler, 0, 0, None, DistributedHelper(None, None))
-        self._tables = cache.layer_to_allocator[0].block_table
+        self._tables, self._ledger = cache.layer_to_allocator[0].block_table, cache.layer_to_allocator[0].ledger
+        self._margin = math.floor(self._scheduler.safety_margin * pages) + 1
         self.answers: dict[int, Answer] = {}
 
     def add(self, answer: Answer) -> None:
@@ -46,6 +50,7 @@ class Schedule:
 
     def next(self, tokens: int) -> list[Turn]:
         """A batch, which may be scheduled before the last one is `complete`."""
+        self._forget(max(self._margin, tokens // PAGE + 1))
         turns = []
         for future in self._scheduler.schedule_batch(tokens, 2**62)[0] or []:
             state, count = future.state, future.query_length
@@ -65,6 +70,7 @@ class Schedule:
 
     def remove(self, answer: Answer) -> None:
         del self.answers[answer.number]
+        self._tables.get(answer.number, []).reverse()  # its last pages are then the first to be forgotten
         self._scheduler.set_request_cancellation(answer.number)
         self._scheduler.clear_cancelled_requests()
         self._scheduler.block_new_requests = False
@@ -75,3 +81,13 @@ class Schedule:
         scheduler.starved_requests = [one for one in scheduler.starved_requests if one[0].request_id in self.answers]
         if scheduler.starved_requests or (idle and self.answers):
             self._offloading.offload_requests()
+            scheduler.waiting_requests_order = deque(sorted(scheduler.waiting_requests_order))  # as they arrived
+
+    def _forget(self, wanted: int) -> None:
+        """Frees the pages longest out of use until that many are free. The scheduler would free all of them at once."""
+        pool, ledger = self._cache.pool, self._ledger
+        if (missing := wanted - pool.num_free_sectors - pool.count_free_blocks(0)) > 0:
+            for page in (pages := list(itertools.islice(ledger.cached_blocks, missing))):
+                ledger.acquire(page)
+                ledger.release(page, no_cache=True)
+            pool.free_blocks(0, pages)
