@@ -343,6 +343,15 @@ def test_a_client_that_hangs_up_does_not_hold_up_the_next(client, folder, ask, e
     assert ask(timeout=20)[0] == expected()
 
 
+def test_a_server_that_shuts_down_tells_its_clients(folder, monkeypatch):
+    monkeypatch.setattr(serving, "_GRACE", 0)
+    with running(server := serving.build(Source(folder, graphs=False))) as client:
+        stream = client.chat.completions.create(model=folder, messages=HELLO, stream=True)
+        server.should_exit = True
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+
+
 def test_a_full_queue_answers_429(client, folder, ask, monkeypatch):
     monkeypatch.setattr("anymoe.models.server.engine.QUEUE", 2)
     release, step = threading.Event(), Batcher.step

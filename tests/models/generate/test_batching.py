@@ -184,6 +184,13 @@ def test_an_answer_stops_where_the_cache_does(build, serve, capsys):
     assert "holds 64 tokens, which is less than the context" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("serving", [False, True])
+def test_a_model_that_leaves_no_room_for_batches_still_answers(build, serving, monkeypatch):
+    monkeypatch.setattr(runner, "_room", lambda cache, spare: 0)
+    made = runner.open_runner(model := build(), 300, serving=serving, graphs=False)
+    assert_own_logprobs(model, *finish(made, [Job(prompt(70), 2, logprobs=1)]))
+
+
 @pytest.mark.parametrize("fault", ["NaN", "grammar", "raises"])
 def test_one_answers_failure_ends_no_other(build, serve, fault):
     model, options = build(), {}

@@ -154,6 +154,19 @@ def test_the_first_layer_may_be_offloaded(build, family, tmp_path):
     assert finish(open_runner(model, 16, serving=False), [job])[0].tokens == expected.tokens
 
 
+def test_a_server_starts_though_its_larger_graphs_do_not_fit(build, recordings, monkeypatch):
+    def record(step, device, check):
+        if step.capacity > 32:
+            raise torch.OutOfMemoryError
+        return step
+
+    monkeypatch.setattr(decoder, "record", record)
+    monkeypatch.setattr(decoder, "SMALLEST", 32)
+    monkeypatch.setattr(decoder, "STRIDE", 64)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    assert_same(Decoder(build("mixtral"), serving=True), [5, 9], 3)
+
+
 def test_a_failure_or_a_hang_up_ends_only_its_own_answer(build):
     model = build("deepseek_v3")
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: 1 / 0 if ids[0].numel() == 2 else None)

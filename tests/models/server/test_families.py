@@ -115,6 +115,8 @@ class Reciter:
     def start(self):
         pass
 
+    interrupt = start
+
     async def close(self):
         pass
 
@@ -238,6 +240,15 @@ def test_an_answer_that_spells_a_special_token_keeps_it(hear):
     encode = tokenizer_of("gptoss").encode
     answer = encode("<|channel|>final<|message|>a<") + encode("|end|>b")
     assert hear("gptoss", answer)[1] == "a<|end|>b"
+
+
+def test_ignore_eos_goes_on_past_the_end_of_a_turn(hear):
+    answer = "<|channel|>final<|message|>a<|return|><|channel|>final<|message|>b"
+    assert hear("gptoss", answer, extra_body={"ignore_eos": True})[1] == "a\nb"
+
+
+def test_a_line_break_before_json_does_not_force_reasoning(hear):
+    assert hear("qwen3_coder", "\n{}", response_format={"type": "json_object"}) == ("", "\n{}", [], "stop")
 
 
 def test_a_tokenizers_own_response_template_is_followed(hear):

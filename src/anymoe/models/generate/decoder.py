@@ -77,9 +77,12 @@ class Decoder:
         while self.busy:
             self.step()
         capacity = SMALLEST
-        while self.graphs and capacity in self._steps and capacity < STRIDE:
-            self._enter(self._steps[capacity][0].arguments, capacity)
-            capacity *= 2
+        try:
+            while self.graphs and capacity in self._steps and capacity < STRIDE:
+                self._enter(self._steps[capacity][0].arguments, capacity)
+                capacity *= 2
+        except torch.OutOfMemoryError:  # short answers may still fit
+            self.close()
 
     def _answer(self, answer: Answer) -> Iterator[list[Event]]:
         if not (answer.job.max_tokens or answer.job.score_prompt):

@@ -20,6 +20,7 @@ from anymoe.models.generate.step import Limits, Part, Step
 from anymoe.models.private import group_layers_by_attn_type
 
 _MOST_CACHED = 2**22  # tokens, unless the context is longer
+_LEAST_CACHED = 8192  # likewise, unless it is shorter. One answer at a time needs less memory beside its cache
 _CPU_BYTES = 2**32  # of a cache, unless one context needs more
 
 
@@ -42,23 +43,19 @@ def open_runner(
     say = functools.partial(print, file=sys.stderr) if group is None or group.rank() == 0 else lambda _: None
     try:
         forward, cache = _paged(model, group, say)
+        device = model.get_input_embeddings().weight.device
+        device = cache[0].keys.device if device.type == "meta" else device
+        limits = _limits(device, length or _MOST_CACHED // 32, serving)
+        pages = -(-(cache_tokens or limits.length) // PAGE)
+        if not cache_tokens and group is None:
+            pages = _pages_that_fit(forward, cache, limits, device) if serving else min(pages, _room(cache, 2**29))
+            if pages * PAGE < min(limits.length, _LEAST_CACHED):
+                raise Unfit("it leaves too little memory for batches")
     except Unfit as reason:
         if serving:
             say(f"This model makes one answer at a time: {reason}.")
         return Decoder(model, serving=serving, graphs=graphs, group=group)
 
-    device = model.get_input_embeddings().weight.device
-    device = cache[0].keys.device if device.type == "meta" else device
-    limits = _limits(device, length or _MOST_CACHED // 32, serving)
-    pages = -(-(cache_tokens or limits.length) // PAGE)
-    if serving and not cache_tokens:
-        pages = _pages_that_fit(forward, cache, limits, device)
-    elif group is None and not serving:
-        pages = min(pages, _room(cache, 2**29))
-    if pages < 1:
-        raise MemoryError(
-            "the model leaves no memory for a cache; try --quantize, or --device-map auto on several GPUs"
-        )
     limits = limits._replace(length=min(limits.length, pages * PAGE))
     if serving and length and limits.length < length:
         say(f"The cache holds {limits.length:,} tokens, which is less than the context of {length:,}.")
@@ -132,7 +129,10 @@ def _pages_that_fit(forward: Forward, cache: list[CacheLayer], limits: Limits, d
         return min(wanted, max(one, _CPU_BYTES // page), _room(cache, 0))
     torch.cuda.reset_peak_memory_stats(device)
     step = Step(forward, cache, limits._replace(length=limits.tokens + PAGE), device)
-    size = step([Part([0] * limits.tokens, 0, [0] * (limits.tokens // PAGE + 1))], [0]).shape[1]
+    try:
+        size = step([Part([0] * limits.tokens, 0, [0] * (limits.tokens // PAGE + 1))], [0]).shape[1]
+    except torch.OutOfMemoryError:
+        return 0
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     return min(wanted, _room(cache, 3 * peak + size * (32 * limits.requests + 8 * SCORED) + 2**29))
 

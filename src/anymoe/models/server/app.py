@@ -23,6 +23,8 @@ from anymoe.models.server.guard import admit, read
 from anymoe.models.server.prepare import Order, Preparer
 from anymoe.models.server.replies import Reply, describe
 
+_GRACE = 5  # seconds
+
 
 def build(
     source: Source,
@@ -91,7 +93,13 @@ def serve(engine: Engine, preparer: Preparer, key: str | None) -> uvicorn.Server
             raise HTTPException(503, "the engine has stopped, and needs a restart")
         return {"status": "ok"}
 
-    return uvicorn.Server(uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=5))
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            """Answers that outlast the grace end with an error, where uvicorn would cut them off."""
+            asyncio.get_running_loop().call_later(_GRACE, engine.interrupt)
+            await super().shutdown(sockets)
+
+    return Server(uvicorn.Config(app, ws="none", log_level="warning", timeout_graceful_shutdown=_GRACE + 2))
 
 
 def run(server: uvicorn.Server, listener: socket.socket) -> None:

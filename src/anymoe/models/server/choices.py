@@ -68,7 +68,8 @@ class Choice:
             piece = self._piece(self._parser.add(new, bool(special)))
             piece.tokens = scored
             yield piece
-            if ended := self._stops.found or self._parser.done or (self._one_call and self._calls > 0):
+            done = self._parser.done and not self.job.ignore_eos
+            if ended := self._stops.found or done or (self._one_call and self._calls > 0):
                 break
         self.stream.cancel()
         piece = self._piece([*self._parser.add(text.finish(), False), *self._parser.finish(cut=not ended)])

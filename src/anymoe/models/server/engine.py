@@ -72,6 +72,10 @@ class Engine:
         self._inbox.put([stream.answer for stream in streams])
         return streams
 
+    def interrupt(self) -> None:
+        for stream in self._streams.values():
+            stream.put(RuntimeError("the server is shutting down"))
+
     async def close(self) -> None:
         for stream in self._streams.values():
             stream.cancel()

@@ -56,7 +56,7 @@ class Grammars:
             if prompt.rstrip().endswith(begin):
                 start = rules.until(end) + gap
             elif not prompt.rstrip().endswith(end) or harmony:
-                start = f"({gap}{rules.text(begin)}{rules.until(end)}{gap})?"
+                start = f"{gap}({rules.text(begin)}{rules.until(end)}{gap})?"
         return self._compile(rules, f"{start} ({' | '.join(choices)})")
 
     def _compile(self, rules: "_Rules", start: str) -> Callable[[], Constraint]:
