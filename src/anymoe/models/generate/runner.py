@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from anymoe.models.generate.batching import SCORED, Batcher
-from anymoe.models.generate.cuda_graph import NoGraph, check_placement, devices_of, on_gpu
+from anymoe.models.generate.cuda_graph import NoGraph, check_placement, devices_of, input_device, on_gpu
 from anymoe.models.generate.decoder import Decoder
 from anymoe.models.generate.fused import FAMILIES, Fused
 from anymoe.models.generate.job import Runner
@@ -20,6 +20,7 @@ from anymoe.models.generate.step import Limits, Part, Step
 from anymoe.models.private import group_layers_by_attn_type
 
 _MOST_CACHED = 2**22  # tokens, unless the context is longer
+_LEAST_CACHED = 8192  # likewise, unless it is shorter. One answer at a time needs less memory beside its cache
 _CPU_BYTES = 2**32  # of a cache, unless one context needs more
 
 
@@ -42,23 +43,19 @@ def open_runner(
     say = functools.partial(print, file=sys.stderr) if group is None or group.rank() == 0 else lambda _: None
     try:
         forward, cache = _paged(model, group, say)
+        device = model.get_input_embeddings().weight.device
+        device = cache[0].keys.device if device.type == "meta" else device
+        limits = _limits(device, length or _MOST_CACHED // 32, serving)
+        pages = -(-(cache_tokens or limits.length) // PAGE)
+        if not cache_tokens and group is None:
+            pages = _pages_that_fit(forward, cache, limits, device) if serving else min(pages, _room(cache, 2**29))
+            if pages * PAGE < min(limits.length, _LEAST_CACHED):
+                raise Unfit("it leaves too little memory for batches")
     except Unfit as reason:
         if serving:
             say(f"This model makes one answer at a time: {reason}.")
         return Decoder(model, serving=serving, graphs=graphs, group=group)
 
-    device = model.get_input_embeddings().weight.device
-    device = cache[0].keys.device if device.type == "meta" else device
-    limits = _limits(device, length or _MOST_CACHED // 32, serving)
-    pages = -(-(cache_tokens or limits.length) // PAGE)
-    if serving and not cache_tokens:
-        pages = _pages_that_fit(forward, cache, limits, device)
-    elif group is None and not serving:
-        pages = min(pages, _room(cache, 2**29))
-    if pages < 1:
-        raise MemoryError(
-            "the model leaves no memory for a cache; try --quantize, or --device-map auto on several GPUs"
-        )
     limits = limits._replace(length=min(limits.length, pages * PAGE))
     if serving and length and limits.length < length:
         say(f"The cache holds {limits.length:,} tokens, which is less than the context of {length:,}.")
@@ -83,25 +80,32 @@ def _paged(model: Any, group: dist.ProcessGroup | None, say: Any) -> tuple[Forwa
         raise Unfit(f"it has layers of {' and '.join(kinds)}") from error
     if getattr(config, "kv_lora_rank", None):
         raise Unfit("it has latent attention")
+    if getattr(config, "attn_temperature_tuning", False):
+        raise Unfit("it scales its attention by the length of its own cache")
     check_rope(model)
-    own = model(input_ids=torch.tensor([ids], device=model.device), use_cache=True)
+    own = model(input_ids=torch.tensor([ids], device=input_device(model)), use_cache=True)
     if not hasattr(filled := own.get("cache"), "layers"):
         raise Unfit("it keeps its cache in a way of its own")
     cache, half = empty_cache(filled), LENGTH // 2
 
     def tried(make: Any) -> Forward:
         """The second half comes first, as another request, so whatever passes between tokens must pass through us."""
+        for layer in cache:
+            layer.keys.fill_(torch.nan)
         try:
             step = Step(forward := make(), cache, Limits(2, LENGTH, LENGTH), cache[0].keys.device)
             logits = step([Part(ids[half:], half, [0]), Part(ids[:half], 0, [0])], range(LENGTH))
-            compare(logits.roll(half, 0), own.logits[0], group)
+            if any(layer.keys[:, :, :LENGTH].isnan().any() for layer in cache):
+                raise Unfit("one of its layers attends by itself")
+            compare(logits.roll(half, 0), own.logits[0], model.dtype, group)
         except (ValueError, TypeError, AttributeError, IndexError, KeyError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             raise Unfit(f"{type(error).__name__}: {error}") from error
         return forward
 
-    if model.config.model_type in FAMILIES and len(devices_of(model)) == 1:
+    stock = type(model).__module__.startswith("transformers.models.")  # a checkpoint's own code may differ a little
+    if stock and model.config.model_type in FAMILIES and len(devices_of(model)) == 1:
         try:
             return tried(lambda: Fused(model)), cache
         except Unfit as reason:
@@ -125,7 +129,10 @@ def _pages_that_fit(forward: Forward, cache: list[CacheLayer], limits: Limits, d
         return min(wanted, max(one, _CPU_BYTES // page), _room(cache, 0))
     torch.cuda.reset_peak_memory_stats(device)
     step = Step(forward, cache, limits._replace(length=limits.tokens + PAGE), device)
-    size = step([Part([0] * limits.tokens, 0, [0] * (limits.tokens // PAGE + 1))], [0]).shape[1]
+    try:
+        size = step([Part([0] * limits.tokens, 0, [0] * (limits.tokens // PAGE + 1))], [0]).shape[1]
+    except torch.OutOfMemoryError:
+        return 0
     peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
     return min(wanted, _room(cache, 3 * peak + size * (32 * limits.requests + 8 * SCORED) + 2**29))
 
