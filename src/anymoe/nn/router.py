@@ -83,6 +83,10 @@ class Router(Replicated):
     balance: str = "batch"
     noise: float = 0.0
     cosine: int | None = None
+    temperature: float
+    projection: nn.Parameter
+    projection_bias: nn.Parameter
+    log_scale: nn.Parameter
 
     def __init__(
         self,
