@@ -13,6 +13,7 @@ import reference_fp8
 import reference_generating
 from anymoe.catalog.generating import attention, sampler
 from anymoe.catalog.loopback import loopback, routing_loopback
+from anymoe.ops.dense import dense as dense_op
 from anymoe.ops.linear import packed_linear
 from anymoe.ops.matvec import add_norm_matvec, matvec
 
@@ -156,7 +157,13 @@ def routing(weights, ids, held, ranks):
 
 REFERENCES = {anymoe.experts: experts, anymoe.grouped_mm: grouped_mm, anymoe.route: route}
 REFERENCES |= {anymoe.rms_norm: rms_norm, anymoe.add_rms_norm: add_rms_norm, loopback: first_rows}
-REFERENCES |= {packed_linear: dense, routing_loopback: routing, matvec: F.linear, add_norm_matvec: normed_dense}
+REFERENCES |= {
+    packed_linear: dense,
+    routing_loopback: routing,
+    matvec: F.linear,
+    dense_op: F.linear,
+    add_norm_matvec: normed_dense,
+}
 REFERENCES |= {attention: reference_generating.attention, sampler: reference_generating.sampler}
 REFERENCES |= {getattr(anymoe.fp8, name): getattr(reference_fp8, name) for name in anymoe.fp8.__all__}
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from anymoe import check, formats, fp8, nn, parallel
     from anymoe.activation import Activation
+    from anymoe.invariance import batch_invariant
     from anymoe.models.checkpoint.load import load
     from anymoe.models.patch import patch
     from anymoe.models.record import record_routing
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Activation",
     "add_rms_norm",
+    "batch_invariant",
     "check",
     "experts",
     "formats",
@@ -38,6 +40,7 @@ _SUBPACKAGES = ("check", "formats", "fp8", "nn", "parallel")
 _HOMES = {
     "Activation": "activation",
     "add_rms_norm": "ops.norm",
+    "batch_invariant": "invariance",
     "experts": "ops.experts.api",
     "grouped_mm": "ops.grouped_mm",
     "load": "models",

@@ -13,6 +13,7 @@ from anymoe.catalog.generating import attention_call, matvec_call, sampler_call
 from anymoe.catalog.loopback import loopback, routing_loopback
 from anymoe.formats import Packed, pack
 from anymoe.formats.codes import FORMATS
+from anymoe.ops.dense import dense
 from anymoe.ops.experts.api import experts
 from anymoe.ops.grouped_mm import grouped_mm
 from anymoe.ops.linear import packed_linear
@@ -135,6 +136,11 @@ def _linear(shape: Shape, tokens: int, dtype: torch.dtype, device: Device, forma
     return functools.partial(packed_linear, _normal((min(tokens, 16), width), dtype, device).requires_grad_(), weight)
 
 
+def _dense(shape: Shape, tokens: int, dtype: torch.dtype, device: Device) -> Call:
+    weight = _normal((shape.intermediate, shape.hidden), dtype, device, shape.hidden**-0.5)
+    return functools.partial(dense, _normal((tokens, shape.hidden), dtype, device), weight.requires_grad_())
+
+
 def _with_zeros(weight: Tensor, format: str) -> Packed:
     """As AWQ and GPTQ have it, with scales in fp16."""
     packed = pack(weight, format)
@@ -237,6 +243,7 @@ OPERATORS = {
         Operator("quantize_groups_dim0", functools.partial(_quantize_groups, dim=0), _without_fp8),
         Operator("quantize_groups_dim1", functools.partial(_quantize_groups, dim=1), _without_fp8),
         Operator("scaled_grouped_mm", _scaled_grouped_mm, _without_fp8),
+        Operator("dense", _dense),
         Operator("rms_norm", _norm),
         Operator("add_rms_norm", functools.partial(_norm, adds=True)),
         Operator("add_rms_norm_wide", _wide_norm),

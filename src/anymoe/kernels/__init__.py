@@ -13,7 +13,8 @@ from anymoe.kernels.fp8.quantize_groups import quantize_groups
 from anymoe.kernels.fp8.quantize_rows import quantize_rows
 from anymoe.kernels.gemm.activation_backward import activation_backward, mx_activation_backward
 from anymoe.kernels.gemm.bias import bias_dots, group_sums
-from anymoe.kernels.gemm.choose import gathers
+from anymoe.kernels.gemm.choose import gathers, invariant
+from anymoe.kernels.gemm.dense import dense
 from anymoe.kernels.gemm.ragged_reduction import ragged_reduction, ragged_reduction_fp8
 from anymoe.kernels.gemm.ragged_rows import ragged_rows
 from anymoe.kernels.gemm.zero_tail import zero_tail

@@ -2,8 +2,9 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
-from anymoe.kernels.addressing import at, halves
+from anymoe.kernels.addressing import INTERPRETED, at, halves
 
 
 @triton.jit
@@ -37,19 +38,30 @@ def gate_and_up(block, ACT: tl.constexpr):
 
 
 @triton.jit
-def gate_term(x, ACT: tl.constexpr, SIGMOID: tl.constexpr = tl.sigmoid):
+def _sigmoid(x):
+    """On NVIDIA without `tl.sigmoid`'s care for subnormals, which takes more registers than Hopper's kernels have."""
+    ASM: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
+    if not INTERPRETED and is_cuda():
+        value = tl.inline_asm_elementwise(ASM, "=r,r", [-1.4426950408889634 * x], tl.float32, is_pure=False, pack=1)
+    else:
+        value = tl.sigmoid(x)
+    return value
+
+
+@triton.jit
+def gate_term(x, ACT: tl.constexpr):
     """`f(min(x, limit))` and its derivative. Comparisons, unlike `tl.minimum`, let NaN through."""
     if ACT.limit > 0:
         clamped = x > ACT.limit
         x = tl.where(clamped, ACT.limit, x)
     if ACT.function == "silu":
-        s = SIGMOID(ACT.alpha * x)
+        s = _sigmoid(ACT.alpha * x)
         value, slope = x * s, s * (1 + ACT.alpha * x * (1 - s))
     elif ACT.function == "gelu":
         cdf = 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
         value, slope = x * cdf, cdf + 0.3989422804014327 * x * tl.exp(-0.5 * x * x)
     elif ACT.function == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
-        s = SIGMOID(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+        s = _sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
         value, slope = x * s, s + x * s * (1 - s) * (1.5957691216057308 + 0.21406444881780076 * x * x)
     elif ACT.function == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x > 0, 1.0, 0.0)
@@ -76,11 +88,14 @@ def up_term(x, ACT: tl.constexpr):
 
 
 @triton.jit
-def activate(block, ACT: tl.constexpr, SIGMOID: tl.constexpr = tl.sigmoid):
-    """The activation of a tile from `tile_columns`; half as wide when gated."""
+def activate(block, ACT: tl.constexpr, DTYPE: tl.constexpr):
+    """The activation of a tile from `tile_columns`; half as wide when gated.
+
+    Every kernel rounds the tile first, as it is stored for backward, so all of them give a token the same bits.
+    """
     if ACT.gated:
-        gate, up = gate_and_up(block, ACT)
-        value = gate_term(gate, ACT, SIGMOID)[0] * up_term(up, ACT)[0]
-    else:
-        value = gate_term(block, ACT, SIGMOID)[0]
-    return value
+        gate, up = gate_and_up(block.to(DTYPE).to(tl.float32), ACT)
+        block = gate_term(gate, ACT)[0] * up_term(up, ACT)[0]
+    elif ACT.function != "identity":
+        block = gate_term(block.to(DTYPE).to(tl.float32), ACT)[0]
+    return block.to(DTYPE)

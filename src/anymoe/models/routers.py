@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from anymoe.invariance import is_invariant
 from anymoe.models.known import change_class, ordinary, running_forward, statements
+from anymoe.ops.dense import dense, linear_in_fp32
 from anymoe.ops.route import MOST_EXPERTS, route
 
 Outputs = tuple[Tensor, ...]
@@ -30,8 +32,8 @@ class Formula(NamedTuple):
 
     def logits(self, router: Any, x: Tensor) -> Tensor:
         if self.fp32 == "operands":
-            return F.linear(x.float(), router.weight.float())
-        logits = F.linear(x, router.weight, router.bias if self.biased else None)
+            return linear_in_fp32(x, router.weight)
+        logits = (dense if is_invariant() else F.linear)(x, router.weight, router.bias if self.biased else None)
         return logits.float() if self.fp32 else logits
 
     def chosen(self, router: Any, outputs: Outputs) -> Tensor:

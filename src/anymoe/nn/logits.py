@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anymoe.ops.dense import linear_in_fp32
+
 LEAST_TEMPERATURE = 0.01
 
 
@@ -22,7 +24,7 @@ class Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, mask: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, mask)
         with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):  # autocast refuses "meta"
-            return without_padding(F.linear(x.float(), weight.float()), mask)
+            return without_padding(linear_in_fp32(x, weight), mask)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:

@@ -57,7 +57,7 @@ def few_tokens_kernel(
             total = dot(left, right, total, PRECISION)
 
         total = add_term(total, term, expert, found, live, cols, inside, RANK, PRECISION)
-        out = activate(add_bias(total.T, bias, expert, cols, inside), ACT)
+        out = activate(add_bias(total.T, bias, expert, cols, inside), ACT, c.dtype.element_ty)
         width, out_cols = N // 2 if ACT.gated else N, span(col_tile, out.shape[1])
         tl.store(c + at(found, width)[:, None] + out_cols[None, :], out, live[:, None] & (out_cols < width)[None, :])
 

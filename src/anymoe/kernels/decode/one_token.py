@@ -57,6 +57,7 @@ def one_token_up_kernel(
     if bias is not None:
         pre += tl.load(bias[0] + at(expert, bias[1]) + at(rows, bias[2])).to(tl.float32)
 
+    pre = pre.to(activated.dtype.element_ty).to(tl.float32)
     if ACT.gated:
         gate, up = pre.reshape(1, 2).split()
         value = gate_term(gate, ACT)[0] * up_term(up, ACT)[0]

@@ -6,13 +6,16 @@ import torch
 
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import FORMATS, Codes, Stack
+from anymoe.invariance import is_invariant
 from anymoe.kernels.addressing import aligned, describable, next_power_of_2
 from anymoe.kernels.device import current_target, dot_precision, real_target
 from anymoe.kernels.gemm import hopper
+from anymoe.kernels.launch import setting
 from anymoe.kernels.tiles import Tile, tiles_of
 from anymoe.operands import SHORT
 
 _WIDEST_GATHER = 1536
+_MANY = 2 * SHORT  # rows in a group, for which a pinned tile is chosen
 
 
 class Choice(NamedTuple):
@@ -21,6 +24,20 @@ class Choice(NamedTuple):
     tile: Tile
     descriptors: bool
     specialized: bool = False  # separate warps load, multiply and store
+
+
+def invariant() -> bool:
+    return setting(is_invariant)
+
+
+def _tiles_agree(dtype: torch.dtype) -> bool:
+    """Hopper's instructions of every size add 16-bit products alike, sixteen at a time. No others were compared."""
+    return current_target().name == "sm_90" and dtype.itemsize == 2
+
+
+def pinned(dtype: torch.dtype) -> bool:
+    """Whether invariance needs one kernel and one tile for any number of rows."""
+    return invariant() and not _tiles_agree(dtype)
 
 
 def _hopper_takes(dtype: torch.dtype) -> bool:
@@ -51,6 +68,7 @@ def for_rows(
 ) -> Choice | None:
     """For `ragged_rows`, from its operands and then its results. A group has about `rows` rows."""
     dtype, result, descriptors = tensors[0].dtype, tensors[-1].dtype, describable(current_target(), *tensors)
+    rows = _MANY if pinned(dtype) else rows
     in_halves = not epilogue.gated or (epilogue.paired and k_contiguous)  # the only gate that Hopper's kernel fuses
     if descriptors and in_halves and on_hopper(result, rows, cols) and (dtype == result or not adapted):
         return None
@@ -111,6 +129,13 @@ def gemm_tile(dtype: torch.dtype, result: torch.dtype, rows: int, cols: int, wid
     return tile._replace(depth=2 * tile.depth) if dtype.itemsize == 1 and wide_loads else tile
 
 
+def dense_tile(dtype: torch.dtype, rows: int, wide_loads: bool) -> Tile:
+    """For `dense`. Few rows are bound by reading the weights, so they take long steps."""
+    if rows <= SHORT and wide_loads and _tiles_agree(dtype):
+        return Tile(16, 64, 256, 4, 4)
+    return gemm_tile(dtype, dtype, _MANY, 128, wide_loads)
+
+
 def narrow_tile(dtype: torch.dtype, rank: int) -> Tile:
     """For an adapter's products, whose one side is its rank."""
     stages = tiles_of(current_target()).few_rows.stages
@@ -124,7 +149,7 @@ def packed_on_hopper(dtype: torch.dtype, rows: int, b: Codes, epilogue: Epilogue
     """
     G, K, N = b.shape
     whole = K % 64 == 0 and N % (128 if epilogue.gated else 64) == 0 and K > 128 and N > 0 and G * max(K, N) < 2**30
-    return _hopper_takes(dtype) and whole and b.codes.data_ptr() % 16 == 0 and rows > 4 * G
+    return _hopper_takes(dtype) and whole and b.codes.data_ptr() % 16 == 0 and (invariant() or rows > 4 * G)
 
 
 def hopper_packed_height(rows: int, groups: int) -> int:
@@ -135,6 +160,7 @@ def hopper_packed_height(rows: int, groups: int) -> int:
 def packed_tile(dtype: torch.dtype, rows: int, b: Codes, in_pairs: bool) -> Tile:
     """For the portable packed kernel. Weights that are not decoded `in_pairs` fill the registers."""
     target, groups = current_target(), len(b.codes)
+    rows = _MANY * groups if invariant() else rows  # its tiles differ in the order of their terms, on Hopper too
     stages, many = min(3, tiles_of(target).few_rows.stages), rows > max(16, 12 * groups)
     if dtype == torch.float32:
         return Tile(32 if many else 16, 32, 64, 4, stages)

@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from anymoe.activation import IDENTITY, Epilogue
-from anymoe.kernels.activation import activate, add_bias, gate_term, tile_columns
+from anymoe.kernels.activation import activate, add_bias, tile_columns
 from anymoe.kernels.addressing import (
     at,
     cdiv,
@@ -97,11 +97,14 @@ def finish_tile(
             store_rows(left, start, count, col_tile * COLS, N, low)
             store_rows(right, start, count, col_tile * COLS + HALF, N, high)
     if activated is not None:
+        DTYPE: tl.constexpr = (
+            activated.dtype if isinstance(activated, tl.tensor_descriptor) else activated[0].dtype.element_ty
+        )
         if ACT.gated:
-            store_rows(activated, start, count, col_tile * HALF, N // 2, activate(c, ACT))
+            store_rows(activated, start, count, col_tile * HALF, N // 2, activate(c, ACT, DTYPE))
         else:
-            store_rows(activated, start, count, col_tile * COLS, N, gate_term(low, ACT)[0])
-            store_rows(activated, start, count, col_tile * COLS + HALF, N, gate_term(high, ACT)[0])
+            store_rows(activated, start, count, col_tile * COLS, N, activate(low, ACT, DTYPE))
+            store_rows(activated, start, count, col_tile * COLS + HALF, N, activate(high, ACT, DTYPE))
     return c
 
 

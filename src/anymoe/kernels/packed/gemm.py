@@ -109,7 +109,7 @@ def packed_rows_kernel(
         total = add_bias(total.T, bias, expert, cols, inside)
         if pre is not None:
             tl.store(pre + (row * N)[:, None] + cols[None, :], total, live[:, None] & inside[None, :])
-        out = activate(total, ACT)
+        out = activate(total, ACT, c.dtype.element_ty)
         col = span(col_tile, out.shape[1])
         tl.store(c + (row * WIDTH)[:, None] + col[None, :], out, live[:, None] & (col < WIDTH)[None, :])
 

@@ -88,7 +88,12 @@ def experts(
     y = run(
         rows, ids.reshape(-1, 1), weights.new_ones(ids.numel(), 1), first, second, epilogue or activation, None, fp8
     )
-    return y if ids.shape[1] == 1 else y.view(*ids.shape, x.shape[1]).sum(1, dtype=y.dtype)
+    return y if ids.shape[1] == 1 else _sum_in_order(y.view(*ids.shape, x.shape[1]))
+
+
+def _sum_in_order(slots: Tensor) -> Tensor:
+    """Over the choices of [T,k,H]. PyTorch's own sum would choose its order by T."""
+    return sum(slots.unbind(1), slots.new_zeros(slots.shape[0], slots.shape[2], dtype=torch.float32)).to(slots.dtype)
 
 
 def _projection(name: str, stack: Tensor | Packed, bias: Tensor | None, adapter: Adapter | None) -> tuple[Any, ...]:

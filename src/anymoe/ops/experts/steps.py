@@ -42,7 +42,7 @@ def forward(
     trains: bool,
 ) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
     """The result and, if it `trains`, what backward needs: the pre-activation, both lows and the fields of `Sorted`."""
-    if not (trains or fp8) and (decode := run.decoder_for(ids, gate_up.stack, down.stack)):
+    if not (trains or fp8) and (decode := run.decoder_for(ids, gate_up, down)):
         return decode(x, ids, weights, gate_up, down, epilogue), None, None, None, None, None, None, None
 
     pre, first_low, low, slots, activated = _activate(run, x, ids, gate_up, down, epilogue, rows, fp8, trains, True)
@@ -116,6 +116,8 @@ def _activate(
     first_low = _low(run, slots.rows_of(x), gate_up, slots.groups)
     tokens = _sorted_rows(run, x, slots, gate_up.stack.mT, precision)
     reader = down.stack if precision != MX or (quantizes and down.a is None) else None
+    if run.invariant() and down.a is not None:  # its low must not be summed in a reader's order
+        reader = None
     activated = _project(run, tokens, first_low, gate_up, slots, precision, epilogue, pre, reader)
     return pre, first_low, _low(run, activated, down, slots.groups), slots, activated
 

@@ -1,6 +1,7 @@
 """The products. They are written with `out=`, which also keeps autocast from changing their dtype."""
 
 import itertools
+import warnings
 from typing import Any, cast
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.formats.codes import Codes, Stack, decode
+from anymoe.invariance import is_invariant
 from anymoe.operands import Groups, LowRank, Microscaled, Rows, Scaled, Sorted
 from anymoe.ops.plain.activation import activate
 from anymoe.ops.plain.mx import mx_dequantize, mx_quantize, rounded
@@ -19,7 +21,18 @@ def gathers(tokens: Tensor, rows: int, b: Stack) -> bool:
     return False
 
 
-def decoder_for(ids: Tensor, gate_up: Stack, down: Stack) -> None:
+def invariant() -> bool:
+    if is_invariant():
+        warnings.warn("batch_invariant holds on a GPU alone: PyTorch's own products depend on the batch", stacklevel=1)
+    return False
+
+
+def dense(x: Tensor, weight: Tensor, fp32: bool) -> Tensor:
+    x, weight = (x.float(), weight.float()) if fp32 else (x, weight)
+    return torch.mm(x, weight.T, out=x.new_empty(len(x), len(weight)))
+
+
+def decoder_for(ids: Tensor, gate_up: Any, down: Any) -> None:
     """Few tokens take the same steps as many."""
 
 

@@ -44,7 +44,7 @@ def mx_rows_kernel(
             c, term, bias, left, right, activated, group, start, count, col_tile, cols, inside, N, RANK, ACT, PRECISION
         )
         if quantized is not None:  # past the last column c is zero, and so is every activation
-            value = activate(c, ACT).to(DTYPE)
+            value = activate(c, ACT, DTYPE)
             store_by_row(quantized, row_tile, value, 0, col_tile * value.shape[1], N // 2 if ACT.gated else N)
 
 

@@ -45,15 +45,8 @@ def _half(words, WHICH: gl.constexpr):
 
 
 @gluon.jit
-def quick_sigmoid(x):
-    """`tl.sigmoid` without its care for subnormal numbers, which takes more registers than are left."""
-    ASM: gl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
-    return gl.inline_asm_elementwise(ASM, "=r,r", [-1.4426950408889634 * x], gl.float32, is_pure=False, pack=1)
-
-
-@gluon.jit
 def _activate(gate, up, ACT: gl.constexpr):
-    value = gate_term(gate, ACT, quick_sigmoid)[0]
+    value = gate_term(gate, ACT)[0]
     return value * up_term(up, ACT)[0] if ACT.gated else value
 
 

@@ -5,7 +5,6 @@ from triton.experimental.gluon import language as gl
 
 from anymoe.kernels.activation import activate
 from anymoe.kernels.addressing import at, halves
-from anymoe.kernels.gemm.hopper.storing import quick_sigmoid
 from anymoe.kernels.packed.hopper.ring import columns
 from anymoe.kernels.packed.order import shuffled
 
@@ -39,7 +38,7 @@ def store(pre, c, start, count, half_tile, total, FORM: gl.constexpr, ACT: gl.co
         block, first, left = parts[part].permute(1, 0), start + STORED_ROWS * part, count - STORED_ROWS * part
         if pre is not None:
             _put(pre, first, left, half_tile, block.to(DTYPE), FORM.N, ACT)
-        out = activate(block, ACT, quick_sigmoid).to(DTYPE)
+        out = activate(block, ACT, DTYPE)
         if FORM.shuffles != 0:
             out = shuffled(out, FORM.shuffles)
         _put(c, first, left, half_tile, out, FORM.N // 2 if ACT.gated else FORM.N, None)
