@@ -97,18 +97,19 @@ class Batcher:
 
     def _forward(self, turns: list[Turn]) -> Tensor:
         """The logits of the answers that draw a token, and then of the prompts that are scored."""
-        parts, first, rest, row = [], [], [], 0
+        parts, first, row = [], [], 0
+        rest: list[int] = []
         for turn in turns:
-            ids = turn.answer.tokens[turn.past : turn.past + turn.count] or [~self._rows[turn.answer]]
+            ids = turn.answer.tokens[turn.past : turn.past + turn.new] or [~self._rows[turn.answer]]
             parts.append(Part(ids, turn.past, turn.pages))
-            row += turn.count
+            row += turn.new
             first += [row - 1] * _draws(turn)
             rest += range(row - self._unscored(turn), row)
         return self._step(parts, first + rest)
 
     def _unscored(self, turn: Turn) -> int:
         """How many of its last rows are to be scored. An answer that was sent back has been through some before."""
-        answer, end = turn.answer, turn.past + turn.count
+        answer, end = turn.answer, turn.past + turn.new
         if not answer.job.score_prompt or end > len(answer.job.prompt):
             return 0
         return max(0, end - self._reached.get(answer, 0))
@@ -116,7 +117,7 @@ class Batcher:
     def _account(self, turns: list[Turn], logits: Tensor) -> list[Event]:
         events = []
         for turn in turns:
-            answer, end = turn.answer, turn.past + turn.count
+            answer, end = turn.answer, turn.past + turn.new
             if count := self._unscored(turn):
                 own, logits = logits[:count], logits[count:]
                 try:

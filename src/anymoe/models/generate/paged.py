@@ -29,7 +29,8 @@ class CacheLayer(NamedTuple):
     window: int
 
     def resized(self, pages: int) -> "CacheLayer":
-        return CacheLayer(*(x.new_empty(pages, *x.shape[1:]) for x in self[:2]), self.window)
+        keys, values = (x.new_empty(pages, *x.shape[1:]) for x in self[:2])
+        return CacheLayer(keys, values, self.window)
 
 
 class Rows(NamedTuple):
@@ -45,7 +46,7 @@ class Rows(NamedTuple):
     def attend(self, layer: int, qkv: Any, rotation: Rotation, scale: float, sinks: Tensor | None) -> Tensor:
         keys, values, window = self.cache[layer]
         slots, table, requests = (x.to(keys.device) for x in (self.slots, *self.pages[:2]))
-        q = store_keys(*qkv, slots, keys, values, rotation)
+        q = store_keys(qkv[0], qkv[1], qkv[2], slots, keys, values, rotation)
         return attend(q, keys, values, Pages(table, requests, self.pages.decoding), Sight(scale, window, False, sinks))
 
 

@@ -51,7 +51,8 @@ def answer(
     with advice_on_memory():
         group = None if mesh is None else mesh.get_group()
         runner = open_runner(model, len(ids) + allowed, serving=False, graphs=source.graphs, group=group)
-    start, times = time.perf_counter(), []
+    start = time.perf_counter()
+    times: list[float] = []
     tokens = _tokens(runner, made := Answer(Job(ids, allowed, sampling, seed)), times)
     _print(tokens, Vocabulary(tokenizer)) if prints else list(tokens)
     if mesh is not None:  # not after an error, when the others may never come: torchrun ends them

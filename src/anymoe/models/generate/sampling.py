@@ -62,7 +62,8 @@ class Sampler:
         chosen = sample(logits, upload(settings, np.float32, device), upload(seeds, np.int64, device), self._steering)
         if self._group is not None:
             dist.broadcast(chosen, group=self._group, group_src=0)
-        tokens, scores = chosen.clamp(min=0), ()
+        tokens = chosen.clamp(min=0)
+        scores: tuple[Tensor, ...] = ()
         rows = [row for row, answer in enumerate(answers) if answer.job.logprobs is not None]
         if rows:
             index, count = upload(rows, np.int64, device), max(answers[row].job.logprobs or 0 for row in rows)
@@ -132,7 +133,8 @@ class Sampler:
 
 def score_prompt(answer: Answer, logits: Tensor, start: int) -> list[Event]:
     """The prompt's tokens that follow those from `start` on, which have given these logits."""
-    ids, events = answer.job.prompt[start + 1 : start + 1 + len(logits)], []
+    ids = answer.job.prompt[start + 1 : start + 1 + len(logits)]
+    events: list[Event] = []
     for first in range(0, len(ids), _ROWS):
         own = ids[first : first + _ROWS]
         tensors = _scores(

@@ -23,7 +23,7 @@ class Turn(NamedTuple):
 
     answer: Answer
     past: int
-    count: int
+    new: int
     last: bool  # it reaches the last token that is known or being drawn
     pages: list[int]
     future: Any
@@ -32,7 +32,7 @@ class Turn(NamedTuple):
 class Schedule:
     def __init__(self, pages: int, requests: int) -> None:
         settings = ContinuousBatchingConfig(page_size=PAGE, num_sectors=pages, max_batch_tokens=1)
-        meta, config = torch.device("meta"), PreTrainedConfig(num_hidden_layers=1)
+        meta, config = torch.device("meta"), PreTrainedConfig.from_dict({"num_hidden_layers": 1})
         shapes = {0: [(torch.Size((1, 1, 1, 1)), torch.float16, meta)] * 2}
         self._cache = cache = PagedAttentionCache(config, settings, meta, shapes)
         self._scheduler = FIFOScheduler(cache, None, requests)

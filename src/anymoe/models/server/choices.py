@@ -117,8 +117,9 @@ async def interleave(choices: list[Choice]) -> AsyncIterator[Piece]:
                     await queue.put(join(held))
                     held = []
         except Exception as error:
-            for item in [join(held), error] if held else [error]:
-                await queue.put(item)
+            if held:
+                await queue.put(join(held))
+            await queue.put(error)
 
     tasks, left = [asyncio.create_task(pump(choice)) for choice in choices], len(choices)
     try:
