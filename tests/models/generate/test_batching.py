@@ -85,6 +85,23 @@ def test_every_graph_is_recorded_beforehand_and_padding_changes_nothing(build, s
     assert len(seen) == 3
 
 
+@pytest.mark.parametrize(("rows", "fused"), [(slice(0, 6), True), (slice(0, 16), False)])
+def test_the_comparison_forgives_a_few_flipped_experts_and_no_more(build, serve, rows, fused, monkeypatch):
+    def flipping(*args, **kwargs):
+        ids, weights = anymoe.route(*args, **kwargs)
+        ids[rows] = (ids[rows] + 1) % 4
+        return ids, weights
+
+    monkeypatch.setattr("anymoe.models.generate.fused.route", flipping)
+    assert (type(serve(build(), graphs=False)._step._forward) is Fused) == fused
+
+
+def test_rules_of_the_generation_config_that_are_not_applied_are_named(build, serve, capsys):
+    (model := build()).generation_config.update(no_repeat_ngram_size=3, min_length=0, typical_p=1.0)
+    serve(model, graphs=False)
+    assert capsys.readouterr().err == "The generation config's no_repeat_ngram_size will not be applied.\n"
+
+
 def test_a_layer_that_differs_from_the_fused_one_runs_itself(build, serve, capsys):
     model = build()
     model.model.layers[0].register_forward_hook(lambda module, inputs, output: output.flip(-1))

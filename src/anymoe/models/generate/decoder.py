@@ -14,7 +14,7 @@ from torch import Tensor
 from anymoe.models.generate.cuda_graph import NoGraph, check_placement, input_device, on_gpu, record
 from anymoe.models.generate.job import Answer, Event, Job
 from anymoe.models.generate.paged import Unfit
-from anymoe.models.generate.probe import LENGTH, check_rope, compare, probe_ids
+from anymoe.models.generate.probe import LENGTH, Choices, check_rope, compare, probe_ids
 from anymoe.models.generate.sampling import Sampler, score_prompt
 from anymoe.models.generate.static_cache import DecodeStep
 from anymoe.models.private import ATTENTION_IMPLEMENTATION, next_arguments
@@ -140,11 +140,19 @@ class Decoder:
         if "reference_sliding_attention" in kinds:  # it sees all of its first call, and a window of the rest
             return False
         ids, half = probe_ids(self.model), LENGTH // 2
-        expected, whole = self._forward(ids, self._arguments(ids, True), LENGTH, True)[0], self._arguments(ids, True)
+        whole, choices = self._arguments(ids, True), Choices(self.model)
+        with choices.noting():
+            expected, _ = self._forward(ids, self._arguments(ids, True), LENGTH, True)
+
+        def second_half(cache: Any) -> Tensor:
+            with choices.following(range(half, LENGTH)):
+                return self._forward(ids, whole | {"cache": cache}, half, True)[0]
+
         try:
             check_rope(self.model)
-            early, arguments = self._forward(ids[:half], _cut(whole, LENGTH, half), half, True)
-            late, _ = self._forward(ids, whole | {"cache": copy.deepcopy(arguments["cache"])}, half, True)
+            with choices.following(range(half)):
+                early, arguments = self._forward(ids[:half], _cut(whole, LENGTH, half), half, True)
+            late = second_half(copy.deepcopy(arguments["cache"]))
             compare(torch.cat([early, late]), expected, self.model.dtype, self.group)
             # What a dropped state costs can pass for rounding, so a changed one must show.
             for name in ("conv_states", "recurrent_states"):
@@ -152,7 +160,7 @@ class Decoder:
                 states = [x for layer in cache.layers for x in getattr(layer, name, {}).values() if x is not None]
                 for state in states:
                     state += 1
-                if states and late.equal(self._forward(ids, whole | {"cache": cache}, half, True)[0]):
+                if states and late.equal(second_half(cache)):
                     return False
         except (Unfit, ValueError, TypeError, AttributeError, LookupError, RuntimeError):
             return False

@@ -1,5 +1,7 @@
 """Tries other ways of running a model against its own forward pass, on a few tokens."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anymoe.models.generate.paged import Unfit
+from anymoe.nn.stacks import layout_of
 
 LENGTH = 16
 
@@ -16,8 +19,47 @@ def probe_ids(model: Any) -> list[int]:
     return torch.randint(size // 2, (LENGTH,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
+class Choices:
+    """The experts that the model's own pass chose. A trial follows them where rounding has flipped a near tie.
+
+    Such flips would make most of a real model's difference, and hide a fault or pass for one.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._modules = [module for module in model.modules() if layout_of(module)]
+        self._chosen: dict[Any, list[tuple[Tensor, Tensor]]] = {module: [] for module in self._modules}
+
+    def noting(self) -> Any:
+        return self._hooked(lambda module, x, ids, weights: self._chosen[module].append((ids, weights)))
+
+    def following(self, rows: Sequence[int]) -> Any:
+        """For a pass over those of the tokens, in that order."""
+        calls = {module: iter(chosen) for module, chosen in self._chosen.items()}
+
+        def follow(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, ...] | None:
+            if (own := next(calls[module], None)) is None or len(own[0]) != LENGTH or len(ids) != len(rows):
+                return None
+            own_ids, own_weights = (tensor[list(rows)] for tensor in own)
+            flipped = (ids.sort().values != own_ids.sort().values).any(1, keepdim=True)
+            flipped &= flipped.sum() <= len(rows) // 2  # more than that is no rounding, and must show
+            return x, own_ids.where(flipped, ids), own_weights.to(weights.dtype).where(flipped, weights)
+
+        return self._hooked(follow)
+
+    @contextmanager
+    def _hooked(self, hook: Callable[..., Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in self._modules:
+                stack.enter_context(
+                    module.register_forward_pre_hook(
+                        lambda module, args: hook(module, *args) if len(args) == 3 else None
+                    )
+                )
+            yield
+
+
 def compare(got: Tensor, expected: Tensor, dtype: torch.dtype, group: dist.ProcessGroup | None) -> None:
-    """Raises `Unfit`, on all ranks or none. Rounding flips a near tie between experts here and there, so rows vote."""
+    """Raises `Unfit`, on all ranks or none. The rows of each half vote."""
     allowed = max(0.01, 1.5 * torch.finfo(dtype).eps ** 0.5)
     got, expected = (x.float() - x.float().mean(1, keepdim=True) for x in (got, expected))
     errors = ((got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).nan_to_num(torch.inf)

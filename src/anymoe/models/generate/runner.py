@@ -14,7 +14,7 @@ from anymoe.models.generate.decoder import Decoder
 from anymoe.models.generate.fused import FAMILIES, Fused
 from anymoe.models.generate.job import Runner
 from anymoe.models.generate.paged import PAGE, CacheLayer, Forward, Unfit, empty_cache, own_forward
-from anymoe.models.generate.probe import LENGTH, check_rope, compare, probe_ids
+from anymoe.models.generate.probe import LENGTH, Choices, check_rope, compare, probe_ids
 from anymoe.models.generate.schedule import RESERVED
 from anymoe.models.generate.step import Limits, Part, Step
 from anymoe.models.private import group_layers_by_attn_type
@@ -22,6 +22,11 @@ from anymoe.models.private import group_layers_by_attn_type
 _MOST_CACHED = 2**22  # tokens, unless the context is longer
 _LEAST_CACHED = 8192  # likewise, unless it is shorter. One answer at a time needs less memory beside its cache
 _CPU_BYTES = 2**32  # of a cache, unless one context needs more
+# Rules of transformers' `generate` that the sampler lacks, each with the value that turns it off.
+_IGNORED: dict[str, Any] = dict.fromkeys(["no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "min_length"], 0)
+_IGNORED |= dict.fromkeys(["min_new_tokens", "begin_suppress_tokens", "epsilon_cutoff", "eta_cutoff"], 0) | {
+    "typical_p": 1
+}
 
 
 @torch.no_grad()
@@ -41,6 +46,10 @@ def open_runner(
         group: the ranks over which the model's experts are sharded.
     """
     say = functools.partial(print, file=sys.stderr) if group is None or group.rank() == 0 else lambda _: None
+    if ignored := [
+        name for name, off in _IGNORED.items() if (getattr(model.generation_config, name, None) or off) != off
+    ]:
+        say(f"The generation config's {', '.join(ignored)} will not be applied.")
     try:
         forward, cache = _paged(model, group, say)
         device = model.get_input_embeddings().weight.device
@@ -83,7 +92,8 @@ def _paged(model: Any, group: dist.ProcessGroup | None, say: Any) -> tuple[Forwa
     if getattr(config, "attn_temperature_tuning", False):
         raise Unfit("it scales its attention by the length of its own cache")
     check_rope(model)
-    own = model(input_ids=torch.tensor([ids], device=input_device(model)), use_cache=True)
+    with (choices := Choices(model)).noting():
+        own = model(input_ids=torch.tensor([ids], device=input_device(model)), use_cache=True)
     if not hasattr(filled := own.get("cache"), "layers"):
         raise Unfit("it keeps its cache in a way of its own")
     cache, half = empty_cache(filled), LENGTH // 2
@@ -94,7 +104,8 @@ def _paged(model: Any, group: dist.ProcessGroup | None, say: Any) -> tuple[Forwa
             layer.keys.fill_(torch.nan)
         try:
             step = Step(forward := make(), cache, Limits(2, LENGTH, LENGTH), cache[0].keys.device)
-            logits = step([Part(ids[half:], half, [0]), Part(ids[:half], 0, [0])], range(LENGTH))
+            with choices.following([*range(half, LENGTH), *range(half)]):
+                logits = step([Part(ids[half:], half, [0]), Part(ids[:half], 0, [0])], range(LENGTH))
             if any(layer.keys[:, :, :LENGTH].isnan().any() for layer in cache):
                 raise Unfit("one of its layers attends by itself")
             compare(logits.roll(half, 0), own.logits[0], model.dtype, group)
