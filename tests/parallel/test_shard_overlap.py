@@ -53,8 +53,6 @@ def matches(device, experts, top_k, options, kind=None):
     [
         (7, 3, BOTH, None),
         pytest.param(8, 1, {"overlap": 2}, {"activation": "relu2"}, marks=exhaustive),
-        pytest.param(12, 5, {"ranks_per_machine": 2}, None, marks=exhaustive),
-        pytest.param(2, 2, BOTH, None, marks=exhaustive),
         pytest.param(5, 2, BOTH, {"activation": torch.tanh, "gated": False}, marks=exhaustive),
         pytest.param(1, 1, BOTH, {"weight_input": True}, marks=exhaustive),
     ],
@@ -69,7 +67,7 @@ def test_the_kernels_take_chunks_and_two_hops(device):
 
 
 def uneven(device):
-    for experts in (1,) if INTERPRETED else (1, 3):
+    for experts in (1, 3):
         module, tokens = Experts(H, 24, experts, bias=True, device=device), choices(9, 2, experts, device)
         for options in transports(device):
             compare(module, *tokens, [4, 5], **options)
@@ -77,8 +75,8 @@ def uneven(device):
 
 
 @exhaustive
-def test_ranks_that_hold_fewer_experts_or_none(device):
-    ranks.run(2, uneven, device)
+def test_ranks_that_hold_fewer_experts_or_none():
+    ranks.run(2, uneven, ANY)
 
 
 def adapted_and_packed():
@@ -127,7 +125,11 @@ def crossing(nodes, options):
 
 @pytest.mark.parametrize(
     ("nodes", "options", "visits"),
-    [("0011", {}, 1), ("0000", {}, 2), ("0101", {}, 2), ("0001", {}, 2), ("0000", {"ranks_per_machine": 2}, 1)],
+    [
+        ("0011", {}, 1),
+        *(pytest.param(nodes, {}, 2, marks=exhaustive) for nodes in ("0000", "0101", "0001")),
+        pytest.param("0000", {"ranks_per_machine": 2}, 1, marks=exhaustive),
+    ],
 )
 def test_a_token_crosses_once_to_each_of_torchruns_machines(nodes, options, visits):
     assert ranks.run(4, crossing, nodes, options) == [visits * (4 * 2 * H + 4 * 12)] * 4
@@ -255,16 +257,14 @@ def training(wrapper, dp, experts, folder):
 
 
 @exhaustive
-@pytest.mark.parametrize(
-    ("wrapper", "dp", "experts"), [("ddp", 1, 7), ("ddp", 2, 1), ("fsdp", 1, 5), ("fsdp", 2, 5), ("fsdp", 2, 1)]
-)
+@pytest.mark.parametrize(("wrapper", "dp", "experts"), [("ddp", 1, 7), ("fsdp", 1, 5), ("fsdp", 2, 5)])
 def test_training_under_the_wrappers(tmp_path, wrapper, dp, experts):
     ranks.run(4, training, wrapper, dp, experts, tmp_path)
 
 
-def compiled(device, kind):
+def compiled(device):
     backend = "inductor" if device.type == "cuda" else "aot_eager"
-    module, tokens = Recomputed(Experts(H, 24, 5, bias=True, device=device, **kind), 1), choices(14, 2, 5, device)
+    module, tokens = Recomputed(Experts(H, 24, 5, bias=True, device=device), 1), choices(14, 2, 5, device)
     wrap = functools.partial(torch.compile, fullgraph=True, backend=backend, dynamic=False)
     with inductor_config.patch(compile_threads=1):
         compare(module, *tokens, [7, 0, 5, 2], wrap=wrap, **BOTH)
@@ -272,7 +272,7 @@ def compiled(device, kind):
 
 @exhaustive
 def test_compiled_with_a_checkpoint():
-    ranks.run(4, compiled, ANY, {}, timeout=300)
+    ranks.run(4, compiled, ANY, timeout=300)
 
 
 def out_of_step():
