@@ -80,6 +80,12 @@ def _step_alone(ring, stage, part, never, HALF: gl.constexpr, SIDE: gl.constexpr
 
 
 @gluon.jit
+def _add(total, part):
+    """Not marked as pure, or Triton 3.8 would put it off until after the next product, and keep a copy of `part`."""
+    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [total, part], gl.float32, is_pure=False, pack=1)
+
+
+@gluon.jit
 def _by_column(values, group, col_tile, N, SIDE: gl.constexpr, ACT: gl.constexpr):
     """One side's share of [G,N] values, one a thread: few enough to load before the sum and hold through it."""
     lane = gl.arange(0, 128, _ONE_EACH)
@@ -144,10 +150,10 @@ def _multiply(results, scales, bias, sizes, ring, buffers, HALF: gl.constexpr, F
             for _ in range(_HEAD, busy):
                 mbarrier.wait(ring[2].index(stage), phase)
                 part = _step_alone(ring, stage, part, count < 0, HALF, 0)
-                left += part
+                left = _add(left, part)
                 part = _step_alone(ring, stage, part, count < 0, HALF, 1)
                 stage, phase = release(ring, stage, phase)
-                right += part
+                right = _add(right, part)
             for _ in range(busy, steps):
                 mbarrier.wait(ring[2].index(stage), phase)
                 stage, phase = release(ring, stage, phase)
