@@ -198,7 +198,10 @@ def test_bad_arguments():
     x, ends = torch.ones(4, 4), torch.tensor([4])
     q, scales = quantize_rows(x)
     for call, message in [
-        (lambda: anymoe.grouped_mm(x, x[None], ends, precision="fp8"), "precision is 'fp8', but must be None or"),
+        (
+            lambda: anymoe.grouped_mm(x, x[None], ends, precision="fp8"),
+            "precision is 'fp8', but must be None or one of",
+        ),
         (lambda: anymoe.nn.MoE(4, 4, 2, 1, precision="fp4"), "precision is 'fp4'"),
         (lambda: quantize_groups(x, ends, dim=2), "dim is 2, but must be 0 or 1"),
         (lambda: quantize_groups(x, ends + 1, dim=0), r"offs\[0\] is 5"),

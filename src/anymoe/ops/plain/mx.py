@@ -47,7 +47,7 @@ def _places(groups: Groups) -> Tensor:
 
 def mx_quantize(rows: Rows, groups: Groups, by_row: bool, by_column: bool) -> Microscaled:
     x, places = copied(rows), _places(groups)
-    result = empty_microscaled(x, *x.shape, len(groups.offsets) - 1, by_row, by_column)
+    result = empty_microscaled(x, len(x), x.shape[1], len(groups.offsets) - 1, by_row, by_column)
     for blocks, transposed in ((result.by_row, False), (result.by_column, True)):
         if blocks is not None:
             blocks = blocks.unflatten(1, (-1, BLOCK_BYTES))

@@ -54,13 +54,13 @@ def _load(a, b, sizes, ring, FORM: gl.constexpr):
                     own, col = row + 64 * half, col_tile * 256 + 128 * half
                     if FORM.reduces:
                         chunk = gl.where(step < count, start + step, FAR)
-                        in_a, in_b = (chunk, own, 0), (chunk, col, 0)
+                        in_a, in_b = [chunk, own, 0], [chunk, col, 0]
                     else:
-                        in_a = FAR, start + count, FAR - count + own, step * DEPTH
+                        in_a = [FAR, start + count, FAR - count + own, step * DEPTH]
                         if len(b.block_shape) == 4:  # paired
-                            in_b = group, half, col_tile * 128, step * DEPTH
+                            in_b = [group, half, col_tile * 128, step * DEPTH]
                         else:
-                            in_b = group, col, step * DEPTH
+                            in_b = [group, col, step * DEPTH]
                     load_async(a, in_a, full, a_blocks.index(2 * stage + half).reshape(a.block_shape))
                     load_async(b, in_b, full, b_blocks.index(2 * stage + half).reshape(b.block_shape))
                 stage, phase = advance(stage, phase)
