@@ -41,7 +41,7 @@ def routed_ends(model, multiple=1):
 
 
 def gemm(model):
-    """The gate/up product on quantized operands. PyTorch gets its fast accumulation, which ours uses too."""
+    """The gate/up product on quantized operands. PyTorch gets its fast accumulation, which is less exact than ours."""
     shape, ends = PRESETS[model], routed_ends(model)
     a, a_scales = anymoe.fp8.quantize_rows(normal(TOKENS[model] * shape.top_k, shape.hidden))
     b, b_scales = anymoe.fp8.quantize_rows(normal(shape.experts, 2 * shape.intermediate, shape.hidden))
