@@ -54,13 +54,13 @@ def _load(a, b, sizes, ring, FORM: gl.constexpr):
                     own, col = row + 64 * half, col_tile * 256 + 128 * half
                     if FORM.reduces:
                         chunk = gl.where(step < count, start + step, FAR)
-                        in_a, in_b = (chunk, own, 0), (chunk, col, 0)
+                        in_a, in_b = [chunk, own, 0], [chunk, col, 0]
                     else:
-                        in_a = FAR, start + count, FAR - count + own, step * DEPTH
+                        in_a = [FAR, start + count, FAR - count + own, step * DEPTH]
                         if len(b.block_shape) == 4:  # paired
-                            in_b = group, half, col_tile * 128, step * DEPTH
+                            in_b = [group, half, col_tile * 128, step * DEPTH]
                         else:
-                            in_b = group, col, step * DEPTH
+                            in_b = [group, col, step * DEPTH]
                     load_async(a, in_a, full, a_blocks.index(2 * stage + half).reshape(a.block_shape))
                     load_async(b, in_b, full, b_blocks.index(2 * stage + half).reshape(b.block_shape))
                 stage, phase = advance(stage, phase)
@@ -77,6 +77,12 @@ def _start(ring, stage, total, adds, HALF: gl.constexpr, SIDE: gl.constexpr):
 def _step_alone(ring, stage, part, never, HALF: gl.constexpr, SIDE: gl.constexpr):
     """Over `part`. If ptxas knew that its old value is `never` added, it would take new registers and spill."""
     return hopper.warpgroup_mma_wait(0, deps=(_start(ring, stage, part, never, HALF, SIDE),))
+
+
+@gluon.jit
+def _add(total, part):
+    """Not marked as pure, or Triton 3.8 would put it off until after the next product, and keep a copy of `part`."""
+    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [total, part], gl.float32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -144,10 +150,10 @@ def _multiply(results, scales, bias, sizes, ring, buffers, HALF: gl.constexpr, F
             for _ in range(_HEAD, busy):
                 mbarrier.wait(ring[2].index(stage), phase)
                 part = _step_alone(ring, stage, part, count < 0, HALF, 0)
-                left += part
+                left = _add(left, part)
                 part = _step_alone(ring, stage, part, count < 0, HALF, 1)
                 stage, phase = release(ring, stage, phase)
-                right += part
+                right = _add(right, part)
             for _ in range(busy, steps):
                 mbarrier.wait(ring[2].index(stage), phase)
                 stage, phase = release(ring, stage, phase)
