@@ -130,12 +130,12 @@ def describe_load(model: Model) -> str:
     return " ".join(f"{row.min():.2f}-{row.max():.2f}" for row in (load / load.float().mean(1, keepdim=True)).cpu())
 
 
-def distribute(model: Model, device: torch.device, expert_ranks: int) -> None:
+def distribute(model: Model, device: torch.device, expert_ranks: int, **exchange: Any) -> None:
     """Experts are dealt out along "ep". FSDP2 shards them further along "dp", and everything else along "ep"."""
     shape = (dist.get_world_size() // expert_ranks, expert_ranks)
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "ep"))
     policy = MixedPrecisionPolicy(torch.bfloat16 if device.type == "cuda" else None, reduce_dtype=torch.float32)
-    shard_experts(model, mesh["ep"])
+    shard_experts(model, mesh["ep"], **exchange)
     for block in model.blocks:
         # The routing weights are inputs of this module, and stay in fp32.
         uncast = MixedPrecisionPolicy(policy.param_dtype, policy.reduce_dtype, cast_forward_inputs=False)
@@ -214,6 +214,8 @@ def train(
     width: Annotated[int, typer.Option(min=16, help="A multiple of 16.")] = 128,
     layers: Annotated[int, typer.Option(min=1)] = 2,
     expert_ranks: Annotated[int | None, typer.Option(min=1, help="By default, as many as divide the experts.")] = None,
+    overlap: Annotated[int, typer.Option(min=1, max=64, help="Chunks: one travels while another is multiplied.")] = 1,
+    ranks_per_machine: Annotated[int | None, typer.Option(min=1, help="Of the expert ranks; torchrun knows.")] = None,
     balance: Annotated[Literal["sequence", "global"], typer.Option(help="What the balance loss covers.")] = "sequence",
     noise: Annotated[float, typer.Option(min=0, help="On the routers' logits; each rank draws its own.")] = 0.0,
     cosine: Annotated[int | None, typer.Option(min=1, help="The width of a cosine gate.")] = None,
@@ -225,7 +227,7 @@ def train(
     rank, ranks = dist.get_rank(), dist.get_world_size()
     expert_ranks = expert_ranks or math.gcd(ranks, EXPERTS)
     needs = {"--batch": (batch, ranks * accumulate), "--width": (width, 16)}
-    needs |= {"the number of ranks": (ranks, expert_ranks), "the number of experts": (EXPERTS, expert_ranks)}
+    needs |= {"the number of ranks": (ranks, expert_ranks), "--expert-ranks": (expert_ranks, ranks_per_machine or 1)}
     for name, (value, factor) in needs.items():
         if value % factor:
             raise typer.BadParameter(f"{name} is {value}, but must be a multiple of {factor}")
@@ -236,7 +238,7 @@ def train(
     torch.manual_seed(0)  # every rank builds the same model, and keeps its share
     options = {"balance": balance, "noise": noise, "cosine": cosine, "capacity_factor": capacity_factor}
     model = Model(width, layers, recompute, precision="fp8_rowwise" if fp8 else None, priority="score", **options)
-    distribute(model.to(device), device, expert_ranks)
+    distribute(model.to(device), device, expert_ranks, overlap=overlap, ranks_per_machine=ranks_per_machine)
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1)
     done, losses = resume(checkpoints, model, optimizer) if checkpoints else 0, {}
 

@@ -20,7 +20,8 @@ from anymoe.ops.custom import custom_op
 from anymoe.ops.experts.api import experts as run_experts
 from anymoe.ops.norm import rms_norm as run_norm
 from anymoe.parallel.dispatch import combine, dispatch
-from anymoe.parallel.link import Layer, Link, check_capacity, link_for_tokens
+from anymoe.parallel.link import Layer, Link, check_capacity, count_machines, link_for_tokens
+from anymoe.parallel.overlapped import travels_in_fp8
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
 
 if torchtitan.__version__ != "0.4.0":  # its hooks change from one release to the next
@@ -87,7 +88,7 @@ class _Dispatcher(BaseEPTokenDispatcher):
         """None without expert parallelism. Layers share a link, which waits for the first tokens to be sized."""
         if self.layer is None and self.ep_mesh is not None:
             key = (self.ep_mesh.get_group(), x.device, x.shape[1], x.dtype, *self.options)
-            link = _links[key] = _links.get(key) or link_for_tokens(*key)
+            link = _links[key] = _links.get(key) or link_for_tokens(*key, count_machines(*key[:2]))
             self.layer = link.add_layer(f"MoE layer {len(link.layers)}")
         return self.layer
 
@@ -101,7 +102,7 @@ class _Dispatcher(BaseEPTokenDispatcher):
             order, inverse, offsets = _sort(came.ids, held, len(came.slots))
             weights = came.weights.where(inverse >= 0, 0).flatten()[order]
             rows = _spread(came.rows, inverse, len(order))
-            return rows, offsets.diff(), weights, inverse, came.inverse, came.sent, came.received
+            return rows, offsets.diff(), weights, inverse, came.inverse, came.sent, came.received, came.relayed
 
         rows, counts, *metadata = _region(self, "dispatch", send)(x, scores, ids)
         remat.recompute_needs_tensor(counts)
@@ -144,9 +145,10 @@ class _Experts(RoutedExperts):
         stacks = self.w13.weight.flatten(1, 2).bfloat16(), self.w2.weight.bfloat16()
         if (layer := self.token_dispatcher.connect(x)) is None:
             return run_experts(x, ids, scores, *stacks, precision=self.precision).to(tokens.dtype)
-        came = dispatch(layer, x, ids, scores, len(stacks[1]), stacks[0].requires_grad)
+        fp8 = travels_in_fp8(self.precision)
+        came = dispatch(layer, x, ids, scores, len(stacks[1]), stacks[0].requires_grad, fp8=fp8)
         y = run_experts(came.rows, came.ids, came.weights, *stacks, precision=self.precision, _rows=len(came.slots))
-        return combine(layer, y, came.inverse, came.sent, came.received).to(tokens.dtype)
+        return combine(layer, y, came.inverse, came.sent, came.received, came.relayed).to(tokens.dtype)
 
 
 class _RMSNorm(RMSNorm):

@@ -195,6 +195,18 @@ def test_products_run_between_a_transfers_start_and_its_wait(overlap, forward, b
     assert ranks.run(2, order_of_events, overlap) == [f"counts {forward} {backward}"] * 2
 
 
+def in_the_layer():
+    layer, seen = shard_experts(MoE(H, 8, 4, 2, shared_intermediate=8), everyone(CPU)), []
+    for name in ("experts", "shared_expert"):
+        getattr(layer, name).register_forward_hook(lambda *_, name=name: seen.append(name))
+    layer(torch.randn(3, H))
+    return seen
+
+
+def test_the_layers_shared_expert_ends_before_its_routed_ones():
+    assert ranks.run(2, in_the_layer) == [["shared_expert", "experts"]] * 2
+
+
 def only_the_routed_experts_checkpointed():
     experts, (x, ids, weights) = Experts(H, 8, 4), choices(8, 2, 4, CPU)
     shared = SharedExpert(H, 8, activation="swiglu", gated=None, bias=False, device=None, dtype=None)

@@ -54,6 +54,16 @@ def test_a_run_resumes_on_any_number_of_ranks_and_goes_on_as_if_unbroken(tmp_pat
     assert float(losses["12"]) == pytest.approx(unbroken[12], abs=0.05 if torch.cuda.is_available() else 2e-4)
 
 
+@pytest.mark.exhaustive
+def test_overlap_machines_and_uneven_shares_change_no_loss(tmp_path):
+    (text := tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    options = {"text": text, "batch": 12, "balance": "global"}
+    expected = ranks.run(2, train, **options, steps=3)[0]
+    options |= {"checkpoints": tmp_path / "runs", "overlap": 2}
+    ranks.run(4, train, **options, steps=2, ranks_per_machine=2, recompute=True)
+    assert ranks.run(3, train, **options, steps=3, expert_ranks=3)[0] == {3: pytest.approx(expected[3], abs=1e-4)}
+
+
 def printed(**options):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         train(**options)

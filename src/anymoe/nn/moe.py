@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from anymoe.nn.arguments import check_factor, check_sizes
+from anymoe.nn.beside import routed_plus_shared
 from anymoe.nn.capacity import PRIORITIES, capacity_for, over_capacity
 from anymoe.nn.experts import Experts, SharedExpert
 from anymoe.nn.logits import without_padding
@@ -140,10 +141,10 @@ class MoE(nn.Module):
             guarded = weights.requires_grad and not torch.is_grad_enabled()  # see `reentrant.guard`
             with torch.enable_grad() if guarded else contextlib.nullcontext():
                 kept, weights = kept.masked_fill(dropped, -1), weights.masked_fill(dropped, 0)
-        y = self.experts(x, kept, weights)
-        if self.shared_expert is not None:
-            y = y + self.shared_expert(x)
-        y = y if self.shared_expert is None else without_padding(y, mask)
+        if self.shared_expert is None:
+            y = self.experts(x, kept, weights)
+        else:
+            y = without_padding(routed_plus_shared(self.experts, self.shared_expert, x, kept, weights), mask)
         # The returned ids keep the dropped slots: a replay needs them to renormalise as this call did.
         return (y, Routing(routing.ids, weights, *routing[2:])) if return_routing else y
 
