@@ -28,7 +28,7 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True, rou
     Shared experts, parameters and state-dict keys stay as they are.
 
     Args:
-        precision: "fp8_rowwise" runs the experts' products in FP8. Patching again changes it.
+        precision: "fp8_rowwise" or "mxfp8" runs the experts' products in FP8. Patching again changes it.
         norms: also run the RMSNorm layers whose formula anymoe knows.
         routers: also run the routers whose formula it knows.
 
@@ -104,13 +104,13 @@ def _nested(a: str, b: str) -> bool:
     return f"{a}.".startswith(f"{b}.") or f"{b}.".startswith(f"{a}.") or not b
 
 
-def _check_weights(name: str, module: Any, fp8: bool) -> None:
+def _check_weights(name: str, module: Any, fp8: str) -> None:
     for projection in projections(module):
         weight: Any = getattr(module, projection, None)
         if isinstance(weight, Packed):
             if fp8:
                 packed = f"{name}.{projection} is packed as {weight.format}"
-                raise ValueError(f"precision is 'fp8_rowwise', but must be None, since {packed}")
+                raise ValueError(f"precision is {fp8!r}, but must be None, since {packed}")
             continue
         if type(weight) not in (nn.Parameter, Tensor, DTensor):  # quantizers keep theirs in subclasses, or elsewhere
             got = "missing" if weight is None else f"a {type(weight).__name__}"

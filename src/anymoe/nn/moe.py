@@ -27,7 +27,7 @@ class MoE(nn.Module):
         priority: who keeps a slot at a full expert. First choices before second ones, and among those the earlier
             token ("position") or the one whose best score is higher ("score"); or the heaviest slots ("weight").
         activation, gated, bias, weight_input: as for `Experts`.
-        precision: "fp8_rowwise" runs the routed experts' products in FP8.
+        precision: "fp8_rowwise" or "mxfp8" runs the routed experts' products in FP8.
         score, renormalize, groups, top_groups, group_score, scale, selection_bias: as for `Router`.
         balance, noise, cosine, temperature: likewise.
     """

@@ -94,7 +94,7 @@ def test_the_table_reaches_every_kernel_at_the_doctors_size():
     reached = run(as_the_doctor)
     modules = [pkgutil.resolve_name(found.name) for found in pkgutil.walk_packages(kernels.__path__, "anymoe.kernels.")]
     written = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
-    assert reached == written - (set() if hopper.ENABLED else {"hopper_gemm_kernel"})
+    assert reached == written - (set() if hopper.ENABLED else {"hopper_gemm_kernel", "hopper_fp8_kernel"})
 
 
 @pytest.mark.parametrize(
