@@ -23,7 +23,8 @@ def _through_a_buffer(x: Tensor, splits: Tensor, reverse: bool) -> Tensor:
     rows = len(x)
     if backend_for(x.device) is plain:
         return x.where(torch.arange(rows, device=x.device)[:, None] < splits, 0).contiguous()
-    from anymoe.kernels.exchange.buffers import make_buffers, offset_of
+    from anymoe.kernels.exchange.barrier import notice
+    from anymoe.kernels.exchange.buffers import RANK_BITS, make_buffers, offset_of
     from anymoe.parallel.transport.peer import exchange
 
     buffer = x.new_empty(offset_of(1, rows, x.shape[1] * x.itemsize), dtype=torch.uint8)
@@ -32,6 +33,8 @@ def _through_a_buffer(x: Tensor, splits: Tensor, reverse: bool) -> Tensor:
     table[1:] += len(head) - 8  # nobody looks for a fault, so its word is a spare one
     header = rows, rows, rows, 0, 0, 0
     buffers, tag = make_buffers(table, 0, rows, timeout=1.0), table.new_zeros(1)
+    board = table.new_zeros(2 + (1 << RANK_BITS))  # the marks that tell which transport each rank waits in
+    notice(torch.arange(2, device=x.device) * 8 * (len(board) - 1) + board.data_ptr(), 0, -1)
     return exchange(*buffers, splits, tag, *header, rows, reverse, True, False, x)[0]
 
 

@@ -19,8 +19,11 @@ def parameters(kernel: Any) -> list[tuple[bool, bool]]:
 
 
 def open_cache(kernel: Any, device: int) -> None:
-    """Triton makes a kernel's cache on first use, and threads that did so together would each get their own."""
-    kernel.device_caches[device]
+    """Triton makes a kernel's cache on first use, and threads that did so together would each get their own.
+
+    It also hashes the source then. If that failed unseen, the kernel would keep a placeholder for its key.
+    """
+    kernel.device_caches[device], kernel.cache_key
 
 
 def build_launcher(compiled: Any) -> None:
