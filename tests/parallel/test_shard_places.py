@@ -23,9 +23,9 @@ from anymoe.parallel.transport import collective
 WORLDS = [2, *(pytest.param(world, marks=pytest.mark.exhaustive) for world in (3, 4))]
 
 
-def build(device, transport, separately=False, **options):
+def build(device, transport, separately=False, mesh=None, **options):
     layers = torch.nn.ModuleList(anymoe.nn.Experts(16, 12, 12, device=device) for _ in range(2))
-    whole, mesh = copy.deepcopy(layers), init_device_mesh(device.type, (dist.get_world_size(),))
+    whole, mesh = copy.deepcopy(layers), mesh or init_device_mesh(device.type, (dist.get_world_size(),))
     for module in layers if separately else [layers]:
         shard_experts(module, mesh, transport=transport, capacity=32, **{"timeout": 60} | options)
     return layers, whole
@@ -70,7 +70,8 @@ def test_ranks_in_layers_that_were_sharded_separately(device, transport, world, 
 
 @torch.no_grad()
 def in_either_transport(device, odd):
-    (first, _), (_, second) = (build(device, transport)[0] for transport in ("peer", "collective"))
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))  # on a GPU over gloo, each would have its own group
+    (first, _), (_, second) = (build(device, transport, mesh=mesh)[0] for transport in ("peer", "collective"))
     for layer in (first, second):
         layer(*batch(device, 0))
     mine = second if dist.get_rank() in odd else first

@@ -30,6 +30,12 @@ def test_arguments_reach_from_pretrained(folder):
     assert (model.dtype, model.config.num_experts_per_tok) == (torch.bfloat16, 3)
 
 
+@pytest.mark.parametrize("quantize", [None, "nvfp4"])
+def test_no_kernels_come_from_the_hub_unasked(folder, quantize):
+    assert not anymoe.load(folder, quantize=quantize).use_kernels
+    assert anymoe.load(folder, quantize=quantize, use_kernels=True).use_kernels
+
+
 def test_keeps_the_head_that_was_saved(tiny_config, tmp_path):
     transformers.MixtralForSequenceClassification(tiny_config("mixtral")).save_pretrained(tmp_path)
     assert type(anymoe.load(tmp_path)) is transformers.MixtralForSequenceClassification

@@ -248,6 +248,8 @@ def _through_quantizer(config: PreTrainedConfig, packing: PackedConfig, argument
 
 def _from_pretrained(loader: Any, folder: Folder, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     source, readable = folder.source, folder.readable()
+    # Or on a GPU transformers would fetch and run code from the hub, fail when offline, and take the norms from us.
+    arguments = {"use_kernels": "kernel_config" in arguments} | arguments
     try:
         model, report = loader.from_pretrained(
             readable, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
