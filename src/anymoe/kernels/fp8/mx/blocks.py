@@ -57,9 +57,9 @@ def store_by_column(blocks, tile, x, row, col, width):
 
 def readable(blocks: torch.Tensor, lines: int, descriptors: bool) -> tuple[Any, Any]:
     """The values and the scales as `load_blocks` takes them, for so many lines at a time."""
-    split = blocks.unflatten(1, (blocks.shape[1] // BLOCK_BYTES, BLOCK_BYTES))
-    values = split.narrow(2, 0, BLOCK_VALUES).unflatten(2, (128, 128)).view(torch.float8_e4m3fn)
-    scales = split.narrow(2, BLOCK_VALUES, 512).unflatten(2, (2, 256))
+    counts, steps = (blocks.shape[0], blocks.shape[1] // BLOCK_BYTES), (blocks.shape[1], BLOCK_BYTES)
+    values = blocks.view(torch.float8_e4m3fn).as_strided((*counts, 128, 128), (*steps, 128, 1))
+    scales = blocks.narrow(1, BLOCK_VALUES, 512).as_strided((*counts, 2, 256), (*steps, 256, 1))
     if not descriptors:
         return strided(values), strided(scales)
     values_block, scales_block = [1, lines // 128, 128, 128], [1, lines // 128, 2, 256]
