@@ -27,7 +27,7 @@ from anymoe.nn import Experts, MoE
 from anymoe.nn.beside import routed_plus_shared
 from anymoe.nn.experts import SharedExpert
 from anymoe.ops import plain
-from anymoe.parallel import shard_experts
+from anymoe.parallel import pipeline, shard_experts
 from anymoe.parallel.transfers import Lane, Transfer
 from anymoe.parallel.transport.collective import Collective
 
@@ -64,6 +64,42 @@ def test_results_and_gradients_are_one_processs_with_the_same_bits_every_time(ex
 @exhaustive
 def test_the_kernels_take_chunks_and_two_hops(device):
     ranks.run(4, matches, device, 7, 3, BOTH | {"overlap": 2})
+
+
+def in_blocks():
+    """Results of 64 columns return as 24, 24 and 16."""
+    return mock.patch.multiple(pipeline, BLOCK_WORK=1, MOST_BLOCKS=3, COLUMNS=8)
+
+
+def matches_in_blocks(device, options):
+    module, tokens = Experts(H, 24, 3, bias=True, device=device), choices(21, 2, 3, device)
+    with in_blocks():
+        compare(module, *tokens, [7, 0, 12, 2], **options)
+        anymoe.nn.add_adapters(module, rank=4)
+        for parameter in module.adapter.parameters():
+            nn.init.normal_(parameter, std=0.1)
+        compare(module, *tokens, [7, 0, 12, 2], gradients="sum", **options)
+
+
+def test_results_that_return_in_blocks_of_columns_are_one_processs():
+    for options in ({}, BOTH):
+        ranks.run(4, matches_in_blocks, ANY, options)
+
+
+def same_bits_in_blocks(device, precision):
+    hidden, tokens = (1024, 700) if device.type == "cuda" else (512, 5)
+    module = Experts(hidden, 128, 2, bias=True, precision=precision, device=device, dtype=torch.bfloat16)
+    x, (_, ids, weights) = torch.randn(tokens, hidden).to(module.down_proj), choices(tokens, 2, 2, device)
+    shard_experts(module, everyone(device), transport="collective")
+    with mock.patch.object(pipeline, "BLOCK_WORK", 1):
+        got = module(x, ids, weights)
+    assert torch.equal(got, module(x, ids, weights))
+
+
+@exhaustive
+@pytest.mark.parametrize("precision", [None, "fp8_rowwise", "mxfp8"])
+def test_blocks_of_columns_change_no_bit(device, precision):
+    ranks.run(2, same_bits_in_blocks, device, precision)
 
 
 def uneven(device):
@@ -158,7 +194,7 @@ def test_fp8_tokens_give_one_processs_result_to_the_bit(device):
         ranks.run(2, in_fp8, device, options)
 
 
-def order_of_events(overlap):
+def order_of_events(overlap, blocks=False):
     """A step's transfers and products."""
     layer, events = shard_experts(Experts(H, 8, 4), everyone(CPU), overlap=overlap), []
     shared = nn.Linear(H, H)
@@ -170,6 +206,7 @@ def order_of_events(overlap):
         return mock.patch.object(owner, name, lambda *a, **k: (events.append(event(*a)), real(*a, **k))[1])
 
     with (
+        in_blocks() if blocks else contextlib.nullcontext(),
         noting(Lane, "start", lambda _, __, beside: "start" if beside else "send"),
         noting(Transfer, "wait", lambda _: "wait"),
         noting(Collective, "tell", lambda _, __, *line: None if line else "counts"),
@@ -193,6 +230,11 @@ def order_of_events(overlap):
 )
 def test_products_run_between_a_transfers_start_and_its_wait(overlap, forward, backward):
     assert ranks.run(2, order_of_events, overlap) == [f"counts {forward} {backward}"] * 2
+
+
+def test_the_last_results_leave_while_their_other_columns_are_computed():
+    forward = "start start shared wait rows rows start wait rows rows start rows start rows start wait wait wait wait"
+    assert ranks.run(2, order_of_events, 2, True)[0].startswith(f"counts {forward} start start shared")
 
 
 def in_the_layer():

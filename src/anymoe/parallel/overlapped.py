@@ -83,9 +83,9 @@ def run_overlapped(
         y = _forward(x, weights, link.anchor if keeps else None, ids, wants, keeps, *shared)[0]
         return y if wants or layer.trains else y.detach()
 
-    beside, fp8 = take_beside(), travels_in_fp8(layout.precision)
+    beside, (call, experts) = take_beside(), _grouped(shared)
     with torch.no_grad():
-        dispatch = Dispatch(link, layer.tag, tokens, held, wants, fp8, link.chunks, beside is not None)
+        dispatch = _dispatch(call, experts, tokens, wants, beside is not None)
     keeps = torch.is_grad_enabled() and (wants or bool(layer.trains))
     ticket = _Start.apply(x, weights, link.anchor, ids, wants, keeps, *shared) if keeps else None
     if beside is not None:
@@ -93,7 +93,7 @@ def run_overlapped(
     if keeps:
         return _End.apply(ticket, dispatch, shared, beside is not None)
     with torch.no_grad():
-        return pipeline.forward(dispatch, _grouped(shared)[1], False)[0]
+        return pipeline.forward(dispatch, experts, False)[0]
 
 
 def _grouped(shared: Sequence[Any]) -> tuple[_Call, Weights]:
@@ -101,6 +101,13 @@ def _grouped(shared: Sequence[Any]) -> tuple[_Call, Weights]:
     projections = Projection(*shared[_CALL:middle]), Projection(*shared[middle:end])
     precision = wants_fp8(call.precision), travels_in_fp8(call.precision)
     return call, Weights(*projections, Epilogue(*shared[end:]), *precision)
+
+
+def _dispatch(
+    call: _Call, experts: Weights, tokens: tuple[Tensor, Tensor, Tensor], wants: bool, beside: bool
+) -> Dispatch:
+    link, fp8 = LINKS[call.name], travels_in_fp8(call.precision)
+    return Dispatch(link, call.tag, tokens, call.held, wants, fp8, link.chunks, beside, experts.slot_work)
 
 
 def _finished(dispatch: Dispatch, experts: Weights, keeps: bool) -> list[Tensor]:
@@ -133,8 +140,7 @@ def _define(name: str, own: str, function: Any) -> Any:
 
 def _run_forward(x: Tensor, weights: Tensor, _: Maybe, ids: Tensor, wants: bool, keeps: bool, *shared: Any) -> Any:
     call, experts = _grouped(shared)
-    link, fp8 = LINKS[call.name], travels_in_fp8(call.precision)
-    return _finished(Dispatch(link, call.tag, (x, ids, weights), call.held, wants, fp8, link.chunks), experts, keeps)
+    return _finished(_dispatch(call, experts, (x, ids, weights), wants, False), experts, keeps)
 
 
 def _fake_forward(x: Tensor, weights: Tensor, _: Maybe, ids: Tensor, wants: bool, keeps: bool, *shared: Any) -> Any:

@@ -3,12 +3,17 @@
     link     tokens 0 | tokens 1  | results 0 | results 1      dy 0 | dy 1   | dx 0   | dx 1
     experts           | experts 0 | experts 1 |                     | dx 0   | dx 1   | the weights' gradients
 
+No later chunk hides the last one's results. If they take long, they are computed and sent a block of columns at a time,
+which unlike a further chunk reads no weight twice.
+
 Each chunk is sorted by expert on its own. The weights' gradients are one product over all chunks, for which those
 rows are put into one order: a product for each chunk would write and add whole gradients.
 """
 
+import math
 import types
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -27,6 +32,8 @@ from anymoe.parallel.transport.places import Stage
 _whole, _start = Step(steps.forward, check_step), Step(steps.start, check_step)
 _finish, _up_backward = Step(steps.finish), Step(steps.up_backward)
 _WEIGHT_ONLY = Wanted(False, True, False, False, False)
+BLOCK_WORK = 2 * 10**11  # multiply-adds: 0.6 ms on an H100, so that the host keeps ahead of the blocks
+MOST_BLOCKS, COLUMNS = 4, 256  # a block is whole tiles of so many columns
 
 
 class Weights(NamedTuple):
@@ -37,6 +44,11 @@ class Weights(NamedTuple):
     epilogue: Epilogue
     fp8: Any  # as the steps take it
     by_rows: bool  # whether that has one scale for each row
+
+    @property
+    def slot_work(self) -> int:
+        """As `Dispatch` takes it. Packed weights have scales for blocks of rows, and are not cut."""
+        return self.down.weight.shape[1:].numel() if self.down.scales is None else 0
 
 
 class Chunk(NamedTuple):
@@ -58,16 +70,33 @@ def forward(dispatch: Dispatch, experts: Weights, trains: bool) -> tuple[Tensor,
     while dispatch.pending:
         came = dispatch.wait()
         arguments = came.rows, came.ids, came.weights, *gate_up, *down, *epilogue, came.slots, fp8, trains
+        blocks = 1 if dispatch.pending else min(max(dispatch.last_work // BLOCK_WORK, 1), MOST_BLOCKS)
+        in_parts = many or blocks > 1
         with link.lane.leaving_room(many, first=True):
-            y, pre, first_low, low, *rest = (_start if many else _whole)(*arguments)
-        if many:
-            with link.lane.leaving_room(many, first=False):
-                _finish(y, came.weights, *down, low, *rest, fp8)
-        returning.start([y], came.route, many)
+            y, pre, first_low, low, *rest = (_start if in_parts else _whole)(*arguments)
+        for column, block, projection in _by_columns(y, down, blocks):
+            if in_parts:
+                with link.lane.leaving_room(many or column > 0, first=column > 0):
+                    _finish(block, came.weights, *projection, low, *rest, fp8)
+            returning.start([block], came.route, in_parts, column)
         if trains:
             chunks.append(Chunk(pre, first_low, low, came.ids, came.weights, Sorted(*rest[:4]), came.route))
-        del y, rest
+        del y, block, rest
     return returning.wait()[0], chunks
+
+
+def _by_columns(y: Tensor, down: Projection, blocks: int) -> Iterator[tuple[int, Tensor, Projection]]:
+    """Each block's first column, room for it in the memory of the unwritten y, and the weights that make it."""
+    if blocks == 1:
+        yield 0, y, down
+        return
+    rows, hidden = y.shape
+    most = math.ceil(hidden / blocks / COLUMNS) * COLUMNS
+    for column in range(0, hidden, most):
+        width = min(most, hidden - column)
+        weight, bias, b = (t if t is None else t.narrow(1, column, width) for t in (down.weight, down.bias, down.b))
+        block = y.view(-1).narrow(0, rows * column, rows * width).view(rows, width)
+        yield column, block, Projection(cast(Tensor, weight), bias, down.a, b, scale=down.scale)
 
 
 @Step

@@ -9,7 +9,6 @@ That rank relays it within the machine, and sums what comes back.
 """
 
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -114,9 +113,11 @@ class Dispatch:
         wants: whether this rank needs gradients. The layer's `trains` then says whether any does.
         fp8: the tokens travel in FP8, with a scale each.
         beside: the caller has something to do before it waits.
+        slot_work: the multiply-adds of one slot in the experts' last product, if that can be cut by columns.
 
     Attributes:
         rows: [R,H], those of all chunks, once each has been waited for.
+        last_work: that product's multiply-adds for the last chunk, as a mean that all ranks agree on. 0 under `peer`.
     """
 
     def __init__(
@@ -129,15 +130,18 @@ class Dispatch:
         fp8: bool,
         chunks: int = 1,
         beside: bool = False,
+        slot_work: int = 0,
     ) -> None:
         (x, ids, _), self.link, self.tag, self.held = tokens, link, tag, held
         parts = [tokens] if chunks == 1 else zip(*(tensor.tensor_split(chunks) for tensor in tokens), strict=True)
         departures = [_depart(*part, held, link.size, link.relays, link.peer, fp8) for part in parts]
-        _meet(link, tag, digest(x.dtype, x.shape[1], ids.shape[1], fp8, chunks), wants)
+        _meet(link, tag, digest(x.dtype, x.shape[1], ids.shape[1], fp8, chunks, slot_work), wants)
+        self.last_work = 0
         if link.peer:
             counts: list[Any] = [(departures[0][1], None, link.capacity, (link.capacity or 0) * ids.shape[1])]
         else:
-            counts = _agree(link, [told for _, told, *_ in departures])
+            counts, last_slots = _agree(link, [told for _, told, *_ in departures])
+            self.last_work = slot_work * last_slots
         sizes = [rows for *_, rows, _ in counts]
         self.rows: Any = x.new_empty(sum(sizes), x.shape[1]) if fp8 or chunks > 1 else None
         targets = cut(self.rows, sizes)
@@ -175,8 +179,11 @@ def _meet(link: Link, tag: Tensor, form: int, wants: bool) -> None:
         layer.trains = any(theirs for _, theirs in table)
 
 
-def _agree(link: Link, told: list[Tensor]) -> list[tuple[Tensor, Tensor, int, int]]:
-    """For each chunk: the splits to send and to receive, and the rows and slots that arrive. The layer's one wait."""
+def _agree(link: Link, told: list[Tensor]) -> tuple[list[tuple[Tensor, Tensor, int, int]], int]:
+    """The layer's one wait. For each chunk: the splits to send and to receive, and the rows and slots that arrive.
+
+    Then the slots of the last chunk that an average rank gets.
+    """
     table, n, width = link.hosts.tell(told[0] if len(told) == 1 else torch.cat(told)), link.size, len(told[0])
     starts = range(0, len(table[0]), width)
     for rank in range(n) if link.capacity is not None else ():
@@ -187,7 +194,7 @@ def _agree(link: Link, told: list[Tensor]) -> list[tuple[Tensor, Tensor, int, in
         sent, received = _two_hops(link, chunk) if link.relays else _one_hop(link, chunk)
         splits = [torch.tensor(hops, device="cpu") for hops in (sent, received)]
         counts.append((splits[0], splits[1], sum(received[-1]), sum(row[n + link.rank] for row in chunk)))
-    return counts
+    return counts, sum(sum(row[n : 2 * n]) for row in chunk) // n
 
 
 def _one_hop(link: Link, table: list[list[int]]) -> tuple[list[list[int]], list[list[int]]]:
@@ -263,29 +270,35 @@ def _send(link: Link, tag: Tensor, tensors: list[Tensor], route: Route, rows: in
 
 
 class Combine:
-    """Brings rows back a chunk at a time, and sums each token's over the ranks that it visited, times `factor`."""
+    """Brings rows back a part at a time, and sums each token's over the ranks that it visited, times `factor`."""
 
     def __init__(self, link: Link, tag: Tensor, stage: Stage, factor: int = 1) -> None:
         self.link, self.tag, self.stage, self.factor = link, tag, stage, factor
-        self.pending: list[tuple[Transfer, Tensor]] = []
+        self.pending: list[tuple[Transfer, Tensor, int, int]] = []  # with the first token and column of each
+        self.tokens = 0
+        self.widths: list[int] = []
 
-    def start(self, tensors: list[Tensor], route: Route, beside: bool = False) -> None:
-        """Each tensor is [R,...]."""
+    def start(self, tensors: list[Tensor], route: Route, beside: bool = False, column: int = 0) -> None:
+        """Each tensor is [R,...] of the next chunk or, from `column` on, further columns of the same chunk."""
         if not self.link.peer:
             self.link.meet(self.tag, self.stage)
         work = functools.partial(_bring_back, self.link, self.tag, self.stage, tensors, route)
-        self.pending.append((self.link.lane.start(work, beside), route.inverse))
+        self.tokens += 0 if column else len(route.inverse)
+        self.widths = [column + tensor.shape[1] for tensor in tensors]
+        first = self.tokens - len(route.inverse)
+        self.pending.append((self.link.lane.start(work, beside), route.inverse, first, column))
 
     def wait(self) -> list[Tensor]:
-        """Each as [T,...], for all chunks."""
-        sizes, sums = [len(inverse) for _, inverse in self.pending], None
-        for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
-            transfer, inverse = self.pending.pop(0)
+        """Each as [T,...], for all parts."""
+        whole, sums = len(self.pending) == 1, list[Tensor]()
+        while self.pending:
+            transfer, inverse, first, column = self.pending.pop(0)
             tensors = transfer.wait()
-            sums = sums or [rows.new_empty(sum(sizes), rows.shape[1]) for rows in tensors]
+            sums = sums or [rows.new_empty(self.tokens, n) for rows, n in zip(tensors, self.widths, strict=True)]
             for rows, total in zip(tensors, sums, strict=True):
-                _sum(rows, inverse, self.factor, total if len(sizes) == 1 else total.narrow(0, start, size))
-        return sums or []
+                part = total if whole else total[first : first + len(inverse), column : column + rows.shape[1]]
+                _sum(rows, inverse, self.factor, part)
+        return sums
 
 
 def _bring_back(link: Link, tag: Tensor, stage: Stage, tensors: list[Tensor], route: Route) -> list[Tensor]:

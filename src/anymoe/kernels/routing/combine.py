@@ -12,7 +12,7 @@ _TOKENS, _COLS = 2, 512
 
 @triton.jit(do_not_specialize=["tokens", "bound"])
 def combine_kernel(
-    rows, index, weights, y, tokens, bound, width,
+    rows, index, weights, y, tokens, bound, width, y_stride,
     TOP_K: tl.constexpr, SORTED: tl.constexpr, TOKENS: tl.constexpr, COLS: tl.constexpr,
 ):  # fmt: skip
     """`y[t] = sum(weights[t, j] * rows[r])` over the slots whose `index[t, j]` is in [0, bound).
@@ -33,7 +33,7 @@ def combine_kernel(
         if weights is not None:
             block *= tl.load(weights + slot, valid, other=0.0).to(tl.float32)[:, None]
         total += block
-    tl.store(y + at(token, width)[:, None] + col[None, :], total, live[:, None] & inside)
+    tl.store(y + at(token, y_stride)[:, None] + col[None, :], total, live[:, None] & inside)
 
 
 def _launch(
@@ -48,14 +48,14 @@ def _launch(
     y = rows.new_empty(T, H) if out is None else out
     weights = None if weights is None else weights.contiguous()
     grid = (cdiv(T, _TOKENS) * cdiv(H, _COLS),)
-    launch(combine_kernel, grid, rows, index, weights, y, T, bound, H, top_k, is_sorted, _TOKENS, _COLS)
+    launch(combine_kernel, grid, rows, index, weights, y, T, bound, H, y.stride(0), top_k, is_sorted, _TOKENS, _COLS)
     return y
 
 
 def combine(
     rows: torch.Tensor, inverse: torch.Tensor, weights: torch.Tensor | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """[T*k,H] in expert order -> [T,H]."""
+    """[T*k,H] in expert order -> [T,H]. `out` may be some columns of a wider tensor."""
     return _launch(rows, inverse, rows.shape[0], weights, True, out)
 
 
