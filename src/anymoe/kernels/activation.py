@@ -94,8 +94,8 @@ def activate(block, ACT: tl.constexpr, DTYPE: tl.constexpr):
     Every kernel rounds the tile first, as it is stored for backward, so all of them give a token the same bits.
     """
     if ACT.gated:
-        gate, up = gate_and_up(block.to(DTYPE).to(tl.float32), ACT)
-        block = gate_term(gate, ACT)[0] * up_term(up, ACT)[0]
+        gate, up = gate_and_up(block, ACT)  # first, or Blackwell would split the tile through shared memory
+        block = gate_term(gate.to(DTYPE).to(tl.float32), ACT)[0] * up_term(up.to(DTYPE).to(tl.float32), ACT)[0]
     elif ACT.function != "identity":
         block = gate_term(block.to(DTYPE).to(tl.float32), ACT)[0]
     return block.to(DTYPE)
