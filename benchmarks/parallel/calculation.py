@@ -7,6 +7,8 @@ Each rank has 8,192 tokens in bf16, which choose 8 of 256 experts evenly within 
 
 import math
 
+from anymoe.parallel.pipeline import BLOCK_WORK, MOST_BLOCKS
+
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, GROUPS, TOP_GROUPS, TOKENS = 7168, 2048, 256, 8, 8, 4, 8192
 ROW = 2 * HIDDEN
 VISIT = 4 * ROW + 12 * TOP_K  # bytes: the token, its result, their gradients; ids, weights and their gradient
@@ -29,22 +31,28 @@ def visits(places):
     return places * chance_of_a_visit(EXPERTS // places)
 
 
-def one_way(exchange, work, chunks, afterwards=0.0):
-    """All chunks are sent in turn; each is multiplied once it has come, and returns once the link is free."""
+def one_way(exchange, parts, afterwards=0.0):
+    """All chunks are sent in turn. Each is multiplied once it has come, and each of its blocks returns once the link
+    is free. `parts` has the blocks' times, for each chunk."""
     link, computed = exchange, 0.0
-    for chunk in range(chunks):
-        computed = max(computed, exchange * (chunk + 1) / chunks) + work / chunks
-        link = max(link, computed) + exchange / chunks
+    for chunk, blocks in enumerate(parts):
+        computed = max(computed, exchange * (chunk + 1) / len(parts))
+        for work in blocks:
+            computed += work
+            link = max(link, computed) + exchange / len(parts) / len(blocks)
     return max(link, computed + afterwards)
 
 
 def step_ms(link_ms, chunks, slow):
     """Forward, the inputs' gradients and the weights' are each a wide product of 2/9 and a narrow one of 1/9."""
-    ninth, later = EXPERTS_MS / 9, CRAMPED if slow else 1
-    forward, backward = (2 * CRAMPED + later, CRAMPED + 2 * later) if chunks > 1 else (3, 3)
+    ninth, later = EXPERTS_MS / 9 / chunks, CRAMPED if slow else 1
+    first, second = (CRAMPED, later) if chunks > 1 else (1, 1)
+    blocks = min(max(TOKENS * TOP_K * HIDDEN * INTERMEDIATE // chunks // BLOCK_WORK, 1), MOST_BLOCKS)
+    last = [(2 * first + second / blocks) * ninth] + [CRAMPED * ninth / blocks] * (blocks - 1)
+    forward = [[(2 * first + second) * ninth]] * (chunks - 1) + [last]
     reordering = (chunks > 1) * 2 * TOKENS * TOP_K * 3 * INTERMEDIATE * 2 / MEMORY
-    weights = (CRAMPED + 2 * later) * ninth + reordering
-    return one_way(link_ms / 4, forward * ninth, chunks) + one_way(link_ms / 4, backward * ninth, chunks, weights)
+    weights = (CRAMPED + 2 * later) * ninth * chunks + reordering
+    return one_way(link_ms / 4, forward) + one_way(link_ms / 4, [[(first + 2 * second) * ninth]] * chunks, weights)
 
 
 def main():
