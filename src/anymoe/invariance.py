@@ -1,5 +1,7 @@
 """`anymoe.batch_invariant`. It holds for all threads, since autograd recomputes checkpoints on its own."""
 
+import torch
+
 _state = {"on": False}
 
 
@@ -12,13 +14,20 @@ class batch_invariant:
     def __init__(self, enabled: bool = True) -> None:
         if not isinstance(enabled, bool):
             raise TypeError(f"enabled is a {type(enabled).__name__}, but must be True or False")
-        self._before, _state["on"] = _state["on"], enabled
+        self._enabled, self._before = enabled, is_invariant()
+        _switch(enabled)
 
     def __enter__(self) -> None:
-        pass
+        _switch(self._enabled)
 
     def __exit__(self, *_: object) -> None:
-        _state["on"] = self._before
+        _switch(self._before)
+
+
+def _switch(on: bool) -> None:
+    if torch.compiler.is_dynamo_compiling():  # which then runs the caller uncompiled, unless under `fullgraph`
+        raise RuntimeError("a compiled graph's kernels would not see batch_invariant change: set it outside the graph")
+    _state["on"] = on
 
 
 def is_invariant() -> bool:

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import anymoe
 from anymoe.formats import pack
@@ -97,12 +98,31 @@ def test_the_router_and_the_shared_expert_leave_pytorchs_products_also_when_comp
     layer, x = build(torch.device("cpu"), 32, 16)
     graphs = []
     compiled = torch.compile(
-        layer, backend=lambda graph, _: graphs.append(graph.print_readable(False)) or graph, fullgraph=True
+        lambda x: checkpoint(layer, x, use_reentrant=False),
+        backend=lambda graph, _: graphs.append(graph.print_readable(False)) or graph,
+        fullgraph=True,
     )
     compiled(x)
     with anymoe.batch_invariant():
         compiled(x)
     assert [graph.count("anymoe.dense") for graph in graphs] == [0, 3]
+
+
+def test_a_block_holds_inside_a_compiled_function_and_when_it_is_entered_again():
+    layer, x = build(torch.device("cpu"), 32, 16)
+    ids, weights = layer.router(x)
+
+    def run(x):
+        with anymoe.batch_invariant():
+            return layer.experts(x, ids, weights)
+
+    with pytest.warns(UserWarning, match="on a GPU alone"):  # which a step says only if it finds the setting on
+        torch.compile(run, backend="eager")(x)
+    block = anymoe.batch_invariant()
+    for _ in range(2):
+        with block:
+            assert is_invariant()
+        assert not is_invariant()
 
 
 def test_a_plain_call_stays_and_a_block_ends_and_the_cpu_says_that_it_cannot():

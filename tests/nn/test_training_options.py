@@ -181,6 +181,25 @@ def test_one_graph_serves_every_layer_and_mask_and_follows_a_calls_options():
         assert_close(got, step(layer, functools.partial(loss_of, layer), x, mask, **call), **CLOSE)
 
 
+@pytest.mark.parametrize("factor", [1e30, math.inf])
+def test_a_layers_huge_capacity_drops_nothing(factor):
+    layer, (x, mask) = make(), padded(3, 9)
+    expected = layer(x, mask=mask)
+    layer.capacity_factor = factor
+    assert torch.equal(layer(x, mask=mask), expected)
+
+
+@pytest.mark.parametrize("balance", ["batch", "sequence", "global", "first_choice"])
+def test_the_balance_loss_does_not_follow_the_default_dtype(balance):
+    router, x = Router(H, E, K, balance=balance), torch.randn(140_000, H)  # more choices of each than fp16 can count
+    expected = copy.deepcopy(router)(x, return_routing=True).balance_loss
+    torch.set_default_dtype(torch.float16)
+    try:
+        assert torch.equal(router(x, return_routing=True).balance_loss, expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_noise_is_for_training_and_leaves_the_z_loss_alone():
     router, x = Router(H, E, K, noise=1.0), torch.randn(64, H)
     first, second = router(x, return_routing=True), router(x, return_routing=True)
@@ -312,7 +331,8 @@ def same_tokens():
     for part, options in [("", {"replicated": True}), ("experts", {"split": "intermediate"})]:
         whole = make(noise=1.0)
         layer = copy.deepcopy(whole)
-        shard_experts(layer.get_submodule(part), grid(1)["ep"], **options)
+        shard_experts(torch.nn.ModuleList([layer.get_submodule(part)]), grid(1)["ep"], **options)
+        torch.nn.ModuleList([layer.router])  # neither list lasts, and this one has no experts
 
         def seeded(x, layer=layer):
             torch.manual_seed(1 + dist.get_rank())

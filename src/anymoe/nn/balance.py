@@ -41,12 +41,17 @@ def real_tokens(logits: Tensor, mask: Tensor | None) -> Tensor | int:
     return max(logits.shape[0], 1) if mask is None else mask.sum().clamp(min=1)
 
 
+def shares(counts: Tensor) -> Tensor:
+    """In fp32. A quotient of integers would have the default dtype, and fp16 cannot count past 65,504."""
+    return counts.float() / counts.sum().clamp(min=1)
+
+
 def balance_loss(scores: Tensor, counts: Tensor, tokens: Tensor | int) -> Tensor:
     """The Switch Transformer's loss: E * sum(share of the choices * share of the score), which is 1 when even.
 
     Here and below, a token's scores add up to 1, and those of padding are 0.
     """
-    return scores.shape[1] * (counts / counts.sum().clamp(min=1) * (scores.sum(0) / tokens)).sum()
+    return scores.shape[1] * (shares(counts) * (scores.sum(0) / tokens)).sum()
 
 
 def sequence_loss(scores: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor:

@@ -12,7 +12,7 @@ from anymoe.nn.arguments import check_sizes, check_tensors, flatten_choices, fla
 from anymoe.nn.stacks import DESCRIBERS, AnyActivation, Layout, run_experts
 from anymoe.ops import plain
 from anymoe.ops.arguments import as_epilogue, wants_fp8
-from anymoe.ops.dense import invariant_layers
+from anymoe.ops.dense import call_invariantly
 from anymoe.private.torch import unsafe_view
 
 
@@ -148,10 +148,10 @@ class SharedExpert(nn.Module):
         self.down_proj.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        with invariant_layers():
-            projected = self.gate_up_proj(flatten_tokens(x, self.gate_up_proj.in_features))
-            if callable(self.activation):
-                activated = self.activation(projected)
-            else:
-                activated = plain.activate(projected, as_epilogue(self.activation))
-            return self.down_proj(activated).reshape(x.shape)
+        return call_invariantly(self._layers, flatten_tokens(x, self.gate_up_proj.in_features)).reshape(x.shape)
+
+    def _layers(self, tokens: Tensor) -> Tensor:
+        projected = self.gate_up_proj(tokens)
+        if callable(self.activation):
+            return self.down_proj(self.activation(projected))
+        return self.down_proj(plain.activate(projected, as_epilogue(self.activation)))

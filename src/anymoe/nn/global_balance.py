@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from anymoe.nn.balance import shares
 from anymoe.nn.replicas import KNOWN, Known, groups_holding
 from anymoe.private.torch import in_backward
 
@@ -39,7 +40,7 @@ def _add(step: Known, counts: Tensor, tokens: Tensor) -> None:
             step.totals, step.slopes = torch.zeros_like(news), torch.zeros_like(counts, dtype=torch.float32)
     choices, (all_tokens, calls) = step.totals.add_(news)[:-2], step.totals[-2:]
     # Over the mean call's tokens, so that the mean of the calls' losses weighs every token alike.
-    step.slopes.copy_(len(counts) * (choices / choices.sum().clamp(min=1)) * (calls / all_tokens.clamp(min=1)))
+    step.slopes.copy_(len(counts) * shares(choices) * (calls.float() / all_tokens.clamp(min=1)))
 
 
 @torch.library.custom_op("anymoe::global_balance", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))

@@ -1,6 +1,7 @@
 """The whole layer: router, routed experts and shared expert."""
 
 import contextlib
+import numbers
 from typing import Any
 
 import torch
@@ -149,12 +150,13 @@ class MoE(nn.Module):
         return (y, Routing(routing.ids, weights, *routing[2:])) if return_routing else y
 
     def _factor(self, given: float | None) -> float | None:
-        # Then every token fits. Compiled code takes a float for finite, and would not notice `given == math.inf`.
-        if isinstance(given, (int, float)) and given >= self.router.num_experts:
+        """The capacity factor of a call, or None if it drops nothing."""
+        factor = self.capacity_factor if given is None else given
+        # From E on every token fits. Compiled code takes a float for finite, and would not notice `factor == math.inf`.
+        if factor is None or (isinstance(factor, numbers.Real) and factor >= self.router.num_experts):
             return None
-        check_factor("capacity_factor", given)
-        if (factor := self.capacity_factor if given is None else given) is not None:
-            check_choice("priority", self.priority, PRIORITIES)
+        check_factor("capacity_factor", factor)
+        check_choice("priority", self.priority, PRIORITIES)
         return factor
 
     def extra_repr(self) -> str:

@@ -16,10 +16,10 @@ def with_noise(logits: Tensor, deviation: float, ticket: Tensor) -> Tensor:
 @torch.library.custom_op("anymoe::agree_on_noise", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _agree(draws: Tensor, ticket: Tensor) -> Tensor:
     """Ranks that hold the same tokens each compute a part of one result, so they all take the first one's draws."""
-    draws, home = draws.clone(), KNOWN[int(ticket)].home()
-    shardings = (getattr(module, SHARDING, None) for module in (() if home is None else home.modules()))
+    draws, homes = draws.clone(), KNOWN[int(ticket)].homes.values()
+    shardings = (getattr(module, SHARDING, None) for home in homes for module in home.modules())
     sharding = next(filter(None, shardings), None)
-    if sharding and (sharding.replicated or sharding.split == "intermediate") and not sharding.own_tokens:
+    if sharding and sharding.same_tokens:
         dist.broadcast(draws, group=sharding.mesh.get_group(), group_src=0)
     return draws
 

@@ -27,8 +27,9 @@ CHECKED_UPDATES = 6  # a sum that is missing is missing from the start; a warm-u
 
 @dataclasses.dataclass
 class Known:
-    router: "Callable[[], Any]"  # a weak reference, as are the next two
-    home: Callable[[], nn.Module | None] = lambda: None  # a module that holds its experts
+    router: "Callable[[], Any]"  # a weak reference
+    # The modules that hold it, by id. Its experts are in one of them.
+    homes: weakref.WeakValueDictionary[int, nn.Module] = dataclasses.field(default_factory=weakref.WeakValueDictionary)
     wrapper: weakref.ref[nn.Module] | None = None  # DDP, or the first FSDP
     weight_mesh: "DeviceMesh | None" = None  # FSDP2's
     experts_mesh: "DeviceMesh | None" = None
@@ -86,15 +87,17 @@ class Replicated(UncastBuffers):
 
 def share_routers(module: nn.Module, mesh: "DeviceMesh") -> None:
     """Tells the routers in `module` that every rank of the mesh holds them."""
-    for router in module.modules():
-        if isinstance(router, Replicated):
-            router._known.experts_mesh, router._known.home = mesh, weakref.ref(module)
+    for home in module.modules():  # `module` itself may be a list that was made for the call
+        for router in home.modules():
+            if isinstance(router, Replicated):
+                router._known.experts_mesh = mesh
+                house_router(router, home)
 
 
 def house_router(router: nn.Module | None, layer: nn.Module) -> None:
     """Tells a router where to look for its experts, which may be sharded without it."""
-    if isinstance(router, Replicated) and router._known.experts_mesh is None:
-        router._known.home = weakref.ref(layer)
+    if isinstance(router, Replicated):
+        router._known.homes[id(layer)] = layer
 
 
 def _notice_wrapper(parent: nn.Module, _: str, child: nn.Module | None) -> None:

@@ -1,6 +1,6 @@
 """The dense product that `anymoe.batch_invariant` puts in the place of `F.linear`."""
 
-import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from anymoe.operands import Batch
 from anymoe.ops.arguments import FLOATS, MOST_ROWS, autocast, check_tensor
 from anymoe.ops.backend import Backend
 from anymoe.ops.custom import custom_op
+from anymoe.private.torch import with_side_effects
 
 
 def dense(input: Tensor, weight: Tensor, bias: Tensor | None = None, fp32: bool = False) -> Tensor:
@@ -34,9 +35,16 @@ class _DenseLayers(TorchFunctionMode):
         return (dense if func is F.linear else func)(*args, **kwargs or {})
 
 
-def invariant_layers() -> Any:
-    """A context in which any `F.linear` is ours if invariance is asked for, that of an adapter too."""
-    return _DenseLayers() if is_invariant() else contextlib.nullcontext()
+def call_invariantly(layers: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """`layers(x)`. If invariance is asked for, any `F.linear` in it is ours, that of an adapter too."""
+    if not is_invariant():
+        return layers(x)
+
+    def in_mode() -> Tensor:
+        with _DenseLayers():
+            return layers(x)
+
+    return with_side_effects(in_mode)
 
 
 def _check(x: Tensor, weight: Tensor, fp32: bool) -> None:

@@ -47,6 +47,11 @@ class Sharding:
     own_tokens: bool = False  # for now, whatever `split` and `replicated` say
     hidden: bool = False  # for now, state dicts leave the shares out
 
+    @property
+    def same_tokens(self) -> bool:
+        """Whether all ranks now hold the same tokens, and each computes a part of one result."""
+        return (self.replicated or self.split == "intermediate") and not self.own_tokens
+
     def attach(self, module: nn.Module, name: str) -> None:
         if self.link is not None:
             self.layer = self.link.add_layer(name)
@@ -70,7 +75,7 @@ class Sharding:
         check_tensor("x", x, ("T", stacks.down.shape[1]), FLOATS)
         check_tensor("ids", ids, (x.shape[0], "k"), INTEGERS, x)
         check_tensor("weights", weights, ids.shape, FLOATS, x)
-        same_tokens = (self.replicated or self.split == "intermediate") and not self.own_tokens
+        same_tokens = self.same_tokens
         if self.watch is not None and traced:
             weights = _inspect(weights, x.detach() if same_tokens else None, layer.tag, layer.link.name)
         elif self.watch is not None and not x.is_meta and not in_backward():

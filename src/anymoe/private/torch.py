@@ -173,6 +173,13 @@ def tracing_a_region() -> bool:
     return tracer.parent is not None
 
 
+def with_side_effects(function: Callable[[], Tensor]) -> Tensor:
+    """Calls it. Inside a checkpoint Dynamo refuses any change of state, even one that the function undoes."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function)
+    return function()
+
+
 def order_in_inductor(operators: Iterable[Any]) -> None:
     """Has Inductor run every call of these operators, in the order of its graph. Importing it takes seconds."""
     ir, state = require("torch._inductor.ir"), require("torch._inductor.virtualized:V")
