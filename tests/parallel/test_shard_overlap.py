@@ -158,6 +158,17 @@ def test_fp8_tokens_give_one_processs_result_to_the_bit(device):
         ranks.run(2, in_fp8, device, options)
 
 
+def in_mxfp8(device):
+    """No expert gets over 32 rows, so the weights' gradients have the same scales in any order of the rows."""
+    module = Experts(H, 32, 3, bias=True, precision="mxfp8", device=device)
+    compare(module, *choices(16, 2, 3, device), [5, 11], {"rtol": 0.02, "atol": 0.02}, overlap=2)
+
+
+@exhaustive
+def test_mxfp8_rounds_as_in_one_process(device):
+    ranks.run(2, in_mxfp8, device)
+
+
 def order_of_events(overlap):
     """A step's transfers and products."""
     layer, events = shard_experts(Experts(H, 8, 4), everyone(CPU), overlap=overlap), []

@@ -19,8 +19,9 @@ from anymoe.parallel import journal
 from anymoe.parallel.agreement import meet
 from anymoe.parallel.optimizers import loading_shares, saving_shares
 from anymoe.parallel.sharded import sharded_modules, shares_of
-from anymoe.parallel.staging import STAGE, staged
+from anymoe.parallel.staging import staged
 from anymoe.parallel.state import gather_whole
+from anymoe.parallel.switching import STAGE
 from anymoe.parallel.transport.headers import DEFAULT_TIMEOUT
 from anymoe.parallel.watch import WATCHES
 from anymoe.parallel.wrappers import MESHES

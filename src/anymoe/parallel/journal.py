@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 
 from anymoe.parallel.optimizers import remove_other_shares
-from anymoe.parallel.staging import STAGE, sync
+from anymoe.parallel.switching import STAGE, sync
 
 COMPLETE, _REMOVED = ".complete", ".removed"
 _NEEDED = ("model.safetensors", "pytorch_model.bin", "optimizer.bin")  # a loader fails while these are missing

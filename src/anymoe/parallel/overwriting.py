@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from anymoe.parallel.staging import sync
+from anymoe.parallel.switching import sync
 from anymoe.parallel.wrappers import MESHES
 from anymoe.private import wraps
 from anymoe.private.torch import SAVE_CHECKPOINT, SAVE_IN_PROCESS, choose_writer, tree_leaves
