@@ -17,6 +17,11 @@ def check_factor(name: str, factor: float | None) -> None:
         raise ValueError(f"{name} is {factor!r}, but must be a positive finite number or None")
 
 
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+
+
 def check_tensors(**tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from anymoe.nn.logits import without_padding
+from anymoe.nn.padding import real_tokens, without_padding
 from anymoe.private.torch import in_backward, ordinary, watched
 
 BALANCES = ("batch", "sequence", "global", "first_choice", "load_importance")
 
 
 def count(ids: Tensor, num_experts: int) -> Tensor:
-    """How often each expert is named in ids. `bincount` would read the largest id back to the host."""
-    bins = ids.flatten().clamp(-1, num_experts) + 1  # skipped slots fall in the two outer bins
-    return bins.new_zeros(num_experts + 2).scatter_add_(0, bins, torch.ones_like(bins))[1:-1]
+    """[..., E]: how often each expert is named in ids [..., T, k]. `bincount` would read the largest id back."""
+    bins = ids.flatten(-2).clamp(-1, num_experts) + 1  # skipped slots fall in the two outer bins
+    return bins.new_zeros(*bins.shape[:-1], num_experts + 2).scatter_add_(-1, bins, torch.ones_like(bins))[..., 1:-1]
 
 
 def add_load(load: Tensor, ids: Tensor, may_skip: bool) -> None:
@@ -36,11 +36,6 @@ def _add_load(load: Tensor, ids: Tensor, may_skip: bool) -> None:
 _add_load_operator = torch.library.custom_op("anymoe::add_load", _add_load, mutates_args=["load"])
 
 
-def real_tokens(logits: Tensor, mask: Tensor | None) -> Tensor | int:
-    """At least 1, to divide by."""
-    return max(logits.shape[0], 1) if mask is None else mask.sum().clamp(min=1)
-
-
 def shares(counts: Tensor) -> Tensor:
     """In fp32. A quotient of integers would have the default dtype, and fp16 cannot count past 65,504."""
     return counts.float() / counts.sum().clamp(min=1)
@@ -57,9 +52,8 @@ def balance_loss(scores: Tensor, counts: Tensor, tokens: Tensor | int) -> Tensor
 def sequence_loss(scores: Tensor, ids: Tensor, mask: Tensor | None) -> Tensor:
     """DeepSeek's: the mean of `balance_loss` over the sequences that have tokens. [B,S,E], [B,S,k] and [B,S]."""
     sequences, length, num_experts = scores.shape
-    bins = ids.flatten(1).clamp(-1, num_experts) + 1
-    counts = bins.new_zeros(sequences, num_experts + 2).scatter_add_(1, bins, torch.ones_like(bins))[:, 1:-1]
-    lengths = bins.new_full((sequences,), length) if mask is None else mask.sum(1)
+    counts = count(ids, num_experts)
+    lengths = ids.new_full((sequences,), length) if mask is None else mask.sum(1)
     each = (counts * scores.sum(1)).sum(1) / (counts.sum(1) * lengths).clamp(min=1)
     return num_experts * each.sum() / lengths.count_nonzero().clamp(min=1)
 

@@ -7,14 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anymoe.nn.padding import without_padding
 from anymoe.ops.dense import linear_in_fp32
 
 LEAST_TEMPERATURE = 0.01
-
-
-def without_padding(x: Tensor, mask: Tensor | None) -> Tensor:
-    """x [..., n] with zeros where mask [...] is False. Padding may hold NaN, so a product would not do."""
-    return x if mask is None else x.where(mask[..., None], 0)
 
 
 class Linear(torch.autograd.Function):

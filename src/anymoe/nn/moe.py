@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anymoe.nn.arguments import check_factor, check_sizes
+from anymoe.nn.arguments import check_choice, check_factor, check_sizes
 from anymoe.nn.beside import routed_plus_shared
 from anymoe.nn.capacity import PRIORITIES, capacity_for, over_capacity
 from anymoe.nn.experts import Experts, SharedExpert
-from anymoe.nn.logits import without_padding
+from anymoe.nn.padding import as_mask, without_padding
 from anymoe.nn.replicas import house_router
-from anymoe.nn.router import Router, Routing, as_mask, check_choice
+from anymoe.nn.router import Router, Routing
 from anymoe.nn.stacks import AnyActivation
 
 
@@ -33,7 +33,7 @@ class MoE(nn.Module):
         balance, noise, cosine, temperature: likewise.
     """
 
-    priority: str = "position"
+    priority: str = "position"  # for pickles that lack it
 
     def __init__(
         self,

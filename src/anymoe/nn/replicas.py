@@ -27,6 +27,8 @@ CHECKED_UPDATES = 6  # a sum that is missing is missing from the start; a warm-u
 
 @dataclasses.dataclass
 class Known:
+    """What this process knows of one router. It is in no copy, pickle or state dict."""
+
     router: "Callable[[], Any]"  # a weak reference
     # The modules that hold it, by id. Its experts are in one of them.
     homes: weakref.WeakValueDictionary[int, nn.Module] = dataclasses.field(default_factory=weakref.WeakValueDictionary)

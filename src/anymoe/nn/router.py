@@ -9,20 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anymoe.nn import reentrant
-from anymoe.nn.arguments import check_sizes, check_tensors, flatten_choices, flatten_tokens
-from anymoe.nn.balance import (
-    BALANCES,
-    add_load,
-    balance_loss,
-    count,
-    load_importance_loss,
-    real_tokens,
-    sequence_loss,
-    z_loss,
-)
+from anymoe.nn.arguments import check_choice, check_sizes, check_tensors, flatten_choices, flatten_tokens
+from anymoe.nn.balance import BALANCES, add_load, balance_loss, count, load_importance_loss, sequence_loss, z_loss
 from anymoe.nn.global_balance import global_balance
-from anymoe.nn.logits import LEAST_TEMPERATURE, Linear, cosines, without_padding
+from anymoe.nn.logits import LEAST_TEMPERATURE, Linear, cosines
 from anymoe.nn.noise import with_noise
+from anymoe.nn.padding import as_mask, real_tokens, without_padding
 from anymoe.nn.replicas import Replicated, sum_load
 from anymoe.ops.arguments import INTEGERS
 from anymoe.ops.route import route
@@ -40,25 +32,6 @@ class Routing(NamedTuple):
     counts: Tensor  # int64 [E]: how often each expert was chosen
     balance_loss: Tensor  # fp32 [], with no coefficient applied
     z_loss: Tensor  # the same
-
-
-def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
-
-
-def as_mask(mask: Tensor | None, x: Tensor) -> Tensor | None:
-    """As bool. Floats are refused, since an additive mask marks the real tokens with 0."""
-    if mask is None:
-        return None
-    check_tensors(x=x, mask=mask)
-    if mask.dtype != torch.bool and mask.dtype not in INTEGERS:
-        raise ValueError(f"mask has dtype {mask.dtype}, but must have dtype bool or an integer dtype")
-    if mask.shape != x.shape[:-1]:
-        raise ValueError(f"mask has shape {list(mask.shape)}, but must have shape {list(x.shape[:-1])} to go with x")
-    if mask.device != x.device:
-        raise ValueError(f"mask is on {mask.device}, but must be on {x.device} with x")
-    return mask.bool()
 
 
 class Router(Replicated):
@@ -80,7 +53,7 @@ class Router(Replicated):
     """
 
     selection_bias: Tensor | None
-    balance: str = "batch"
+    balance: str = "batch"  # these three are for pickles that lack them
     noise: float = 0.0
     cosine: int | None = None
     temperature: float
@@ -114,9 +87,8 @@ class Router(Replicated):
         self.score, self.renormalize, self.scale = score, renormalize, scale
         self.groups, self.top_groups, self.group_score = groups, top_groups, group_score
         self.balance, self.noise, self.cosine = balance, noise, cosine
-        self._choose(
-            torch.empty(0, num_experts, device="cpu", dtype=torch.float32), top_k, None
-        )  # bad options fail now
+        no_logits = torch.empty(0, num_experts, device="cpu", dtype=torch.float32)
+        self._choose(no_logits, top_k, None)  # bad options fail now
         if not (isinstance(noise, numbers.Real) and 0 <= noise < math.inf):
             raise ValueError(f"noise is {noise!r}, but must be a finite number that is not negative")
         self._check_balance()
@@ -241,9 +213,8 @@ class Router(Replicated):
         kind, experts = self.balance, self.num_experts
         scores = without_padding(self._log_scores(plain if kind == "load_importance" else logits).softmax(-1), mask)
         if kind == "load_importance":
-            return load_importance_loss(
-                scores, logits.gather(1, ids[:, -1:].clamp(0, experts - 1)), self.noise, mask
-            ), ids
+            threshold = logits.gather(1, ids[:, -1:].clamp(0, experts - 1))
+            return load_importance_loss(scores, threshold, self.noise, mask), ids
         if kind == "sequence":
             cut = math.prod(leading[:-1]), math.prod(leading[-1:])
             mask = None if mask is None else mask.view(cut)
@@ -251,7 +222,7 @@ class Router(Replicated):
         if kind == "global" and self.training:
             tokens = counts.new_full((), ids.shape[0]) if mask is None else mask.sum()
             return global_balance(scores.sum(0), counts, tokens, ids, self._ticket)
-        counts = count(ids[:, 0], experts) if kind == "first_choice" else counts
+        counts = count(ids[:, :1], experts) if kind == "first_choice" else counts
         return balance_loss(scores, counts, real_tokens(scores, mask)), ids
 
     def _choose(self, logits: Tensor, top_k: int, bias: Tensor | None) -> tuple[Tensor, Tensor]:
