@@ -14,7 +14,7 @@ import torchtitan
 from torch import Tensor
 
 from anymoe.operands import Batch, Count, empty_sorted
-from anymoe.ops.arguments import wants_fp8
+from anymoe.ops.arguments import check_precision
 from anymoe.ops.backend import Backend
 from anymoe.ops.custom import custom_op
 from anymoe.ops.experts.api import experts as run_experts
@@ -178,7 +178,7 @@ def experts(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Any:
     """For plain SwiGLU experts. It brings the dispatcher with it."""
-    wants_fp8(precision)
+    check_precision(precision)
     needs = {"w13": GroupedLinear.Config, "w2": GroupedLinear.Config, "activation_fn": SwiGLU.Config}
     for name, kind in (needs | {"output_postprocess": type(None)}).items():
         if (found := type(getattr(config, name))) is not kind:

@@ -5,7 +5,7 @@ from anymoe.kernels.attention.store import store_keys
 from anymoe.kernels.decode.choose import decoder_for
 from anymoe.kernels.decode.matvec import matvec
 from anymoe.kernels.device import fp8_dtypes
-from anymoe.kernels.exchange.dispatch import pack_routing, unpack_routing
+from anymoe.kernels.exchange.dispatch import pack_routing, scatter_rows, unpack_routing
 from anymoe.kernels.fp8.mx.choose import check_mxfp8
 from anymoe.kernels.fp8.mx.gemm import mx_reduction, mx_rows
 from anymoe.kernels.fp8.mx.quantize import mx_quantize

@@ -17,7 +17,7 @@ from anymoe.models.private import EXPERTS_IMPLEMENTATION
 from anymoe.models.routers import replace_router
 from anymoe.nn.experts import Experts
 from anymoe.nn.stacks import layout_of
-from anymoe.ops.arguments import wants_fp8
+from anymoe.ops.arguments import check_precision
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,7 +37,7 @@ def patch(model: Model, *, precision: str | None = None, norms: bool = True, rou
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module; anymoe.load takes a name")
-    fp8 = wants_fp8(precision)
+    fp8 = check_precision(precision)
     found = find_experts(model)
     for name, module in found.items():
         _check_weights(name, module, fp8)

@@ -1,18 +1,19 @@
 """The whole layer: router, routed experts and shared expert."""
 
 import contextlib
+import numbers
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from anymoe.nn.arguments import check_factor, check_sizes
+from anymoe.nn.arguments import check_choice, check_factor, check_sizes
 from anymoe.nn.beside import routed_plus_shared
 from anymoe.nn.capacity import PRIORITIES, capacity_for, over_capacity
 from anymoe.nn.experts import Experts, SharedExpert
-from anymoe.nn.logits import without_padding
+from anymoe.nn.padding import as_mask, without_padding
 from anymoe.nn.replicas import house_router
-from anymoe.nn.router import Router, Routing, as_mask, check_choice
+from anymoe.nn.router import Router, Routing
 from anymoe.nn.stacks import AnyActivation
 
 
@@ -32,7 +33,7 @@ class MoE(nn.Module):
         balance, noise, cosine, temperature: likewise.
     """
 
-    priority: str = "position"
+    priority: str = "position"  # for pickles that lack it
 
     def __init__(
         self,
@@ -149,12 +150,13 @@ class MoE(nn.Module):
         return (y, Routing(routing.ids, weights, *routing[2:])) if return_routing else y
 
     def _factor(self, given: float | None) -> float | None:
-        # Then every token fits. Compiled code takes a float for finite, and would not notice `given == math.inf`.
-        if isinstance(given, (int, float)) and given >= self.router.num_experts:
+        """The capacity factor of a call, or None if it drops nothing."""
+        factor = self.capacity_factor if given is None else given
+        # From E on every token fits. Compiled code takes a float for finite, and would not notice `factor == math.inf`.
+        if factor is None or (isinstance(factor, numbers.Real) and factor >= self.router.num_experts):
             return None
-        check_factor("capacity_factor", given)
-        if (factor := self.capacity_factor if given is None else given) is not None:
-            check_choice("priority", self.priority, PRIORITIES)
+        check_factor("capacity_factor", factor)
+        check_choice("priority", self.priority, PRIORITIES)
         return factor
 
     def extra_repr(self) -> str:

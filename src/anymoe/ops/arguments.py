@@ -71,7 +71,7 @@ def as_epilogue(activation: Activation, interleaved: bool = False) -> Epilogue:
     return Epilogue(activation.function, gated, gated and bool(interleaved), gated and not interleaved, *numbers)
 
 
-def wants_fp8(precision: str | None) -> str:
+def check_precision(precision: str | None) -> str:
     """Checks a `precision` argument, and returns it as the steps take it: empty for None."""
     if precision not in (None, "fp8_rowwise", "mxfp8"):
         raise ValueError(f"precision is {precision!r}, but must be None or one of 'fp8_rowwise' and 'mxfp8'")

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from anymoe.operands import Batch
-from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_tensor, wants_fp8
+from anymoe.ops.arguments import FLOATS, INTEGERS, autocast, check_counts, check_precision, check_tensor
 from anymoe.ops.backend import Backend
 from anymoe.ops.custom import custom_op
 from anymoe.ops.gemm import dialect, empty_weight_gradient, product, weight_gradient
@@ -24,7 +24,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, *, precision: str | None = No
     Returns:
         [M,N], zero past the last group.
     """
-    return _grouped_mm(autocast(a), autocast(b), offs, wants_fp8(precision))
+    return _grouped_mm(autocast(a), autocast(b), offs, check_precision(precision))
 
 
 def _check(a: Tensor, b: Tensor, offs: Tensor, fp8: str) -> None:

@@ -13,10 +13,10 @@ from anymoe.formats.projection import Projection
 from anymoe.nn.beside import take_beside
 from anymoe.nn.stacks import Layout, Stacks
 from anymoe.operands import Sorted
-from anymoe.ops.arguments import as_epilogue, autocasts, wants_fp8
+from anymoe.ops.arguments import as_epilogue, autocasts, check_precision
 from anymoe.ops.custom import trains
-from anymoe.ops.experts.api import Adapter, _cast, _known_epilogue, _projection
-from anymoe.ops.experts.autograd import _empty_gradients, _empty_low, _empty_up
+from anymoe.ops.experts.api import Adapter, as_projection, autocast_projection, known_epilogue
+from anymoe.ops.experts.autograd import empty_gradients, empty_low, empty_up
 from anymoe.ops.experts.steps import Maybe, Wanted
 from anymoe.parallel import pipeline
 from anymoe.parallel.dispatch import fake_route, fake_sizes, may_train, tensors_of
@@ -68,12 +68,12 @@ def run_overlapped(
 ) -> Tensor:
     """`run_stacks` between a dispatch and a combine, for `tokens`: x, ids and weights."""
     (x, ids, weights), link, compiling = tokens, layer.link, torch.compiler.is_compiling()
-    gate_up = _projection("gate_up", stacks.gate_up, stacks.gate_up_bias, pairs.get("gate_up_adapter"))
-    down = _projection("down", stacks.down, stacks.down_bias, pairs.get("down_adapter"))
+    gate_up = as_projection("gate_up", stacks.gate_up, stacks.gate_up_bias, pairs.get("gate_up_adapter"))
+    down = as_projection("down", stacks.down, stacks.down_bias, pairs.get("down_adapter"))
     if autocasts(x):
-        gate_up, down = _cast(gate_up), _cast(down)
+        gate_up, down = autocast_projection(gate_up), autocast_projection(down)
     activation: Any = layout.activation
-    epilogue = (as_epilogue if compiling else _known_epilogue)(find_activation(activation), layout.interleaved)
+    epilogue = (as_epilogue if compiling else known_epilogue)(find_activation(activation), layout.interleaved)
     shared = (layer.tag, link.name, held, divisor, layout.precision, *gate_up, *down, *epilogue)
     wants = trains((x, weights, *gate_up, *down))
     if watched() or not all(ordinary(t) for t in (*tokens, *gate_up, *down) if isinstance(t, Tensor)):
@@ -99,7 +99,7 @@ def run_overlapped(
 def _grouped(shared: Sequence[Any]) -> tuple[_Call, Weights]:
     call, middle, end = _Call(*shared[:_CALL]), _CALL + _PROJECTION, _CALL + 2 * _PROJECTION
     projections = Projection(*shared[_CALL:middle]), Projection(*shared[middle:end])
-    precision = wants_fp8(call.precision), travels_in_fp8(call.precision)
+    precision = check_precision(call.precision), travels_in_fp8(call.precision)
     return call, Weights(*projections, Epilogue(*shared[end:]), *precision)
 
 
@@ -152,8 +152,8 @@ def _fake_forward(x: Tensor, weights: Tensor, _: Maybe, ids: Tensor, wants: bool
     for part in ids.tensor_split(link.chunks):
         rows, slots = fake_sizes(link, top_k)
         routing = [x.new_empty(rows, top_k, dtype=dtype) for dtype in (torch.int32, torch.float32)]
-        pre, first_low, *sort = _empty_up(x, routing[0], experts.gate_up, slots)
-        lows = [x.new_empty(0) if low is None else low for low in (first_low, _empty_low(pre, experts.down))]
+        pre, first_low, *sort = empty_up(x, routing[0], experts.gate_up, slots)
+        lows = [x.new_empty(0) if low is None else low for low in (first_low, empty_low(pre, experts.down))]
         results += [pre, *lows, *routing, *sort, *fake_route(link, part)]
     return results
 
@@ -186,7 +186,7 @@ def _fake_backward(grad: Tensor, _: Maybe, rows: Maybe, saved: list[Any], needs:
     experts = _grouped(shared)[1]
     grads = [grad.new_empty(grad.shape), grad.new_empty(grad.shape[0], saved[3].shape[1], dtype=torch.float32)]
     for projection, wanted in zip(experts[:2], _wanted(needs), strict=True):
-        grads += [found for found in _empty_gradients(grad, projection, wanted) if found is not None]
+        grads += [found for found in empty_gradients(grad, projection, wanted) if found is not None]
     return grads
 
 

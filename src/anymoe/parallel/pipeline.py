@@ -11,7 +11,6 @@ rows are put into one order: a product for each chunk would write and add whole 
 """
 
 import math
-import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
@@ -21,7 +20,6 @@ from torch import Tensor
 from anymoe.activation import Epilogue
 from anymoe.formats.projection import Projection
 from anymoe.operands import Batch, Count, Sorted
-from anymoe.ops import plain
 from anymoe.ops.backend import Backend, Step
 from anymoe.ops.experts import steps
 from anymoe.ops.experts.checks import check_step
@@ -30,7 +28,7 @@ from anymoe.parallel.route import Combine, Dispatch, Gradients, Route, cut
 from anymoe.parallel.transport.places import Stage
 
 _whole, _start = Step(steps.forward, check_step), Step(steps.start, check_step)
-_finish, _up_backward = Step(steps.finish), Step(steps.up_backward)
+_finish, _down_backward, _up_backward = Step(steps.finish), Step(steps.down_backward), Step(steps.up_backward)
 _WEIGHT_ONLY = Wanted(False, True, False, False, False)
 BLOCK_WORK = 2 * 10**11  # multiply-adds: 0.6 ms on an H100, so that the host keeps ahead of the blocks
 MOST_BLOCKS, COLUMNS = 4, 256  # a block is whole tiles of so many columns
@@ -100,44 +98,13 @@ def _by_columns(y: Tensor, down: Projection, blocks: int) -> Iterator[tuple[int,
 
 
 @Step
-def _down_backward(
-    run: Backend,
-    grad: Batch,
-    pre: Batch,
-    weights: Batch,
-    low: Batch | None,
-    down: Projection,
-    slots: Sorted,
-    epilogue: Epilogue,
-    wanted: Wanted,
-    fp8: Any,
-    quantizes: bool,
-) -> tuple[Maybe, ...]:
-    """`steps.down_backward`. In place of the weight's gradient it gives that product's operand, for later."""
-    weighted = []
-
-    def activation_backward(rows: Tensor, *rest: Any) -> Any:
-        weighted.append(rows)  # which becomes the weighted activation
-        return run.activation_backward(rows, *rest)
-
-    keeping = types.SimpleNamespace(**vars(run) | {"activation_backward": activation_backward})
-    but_weight = wanted._replace(weight=False)
-    grads = steps.down_backward(keeping, grad, pre, weights, low, down, slots, epilogue, but_weight, fp8, quantizes)
-    return *grads[:4], weighted[0] if wanted.weight else None, *grads[5:]
-
-
-@Step
 def _sort(run: Backend, ids: Batch, experts: int, rows: Count) -> tuple[Tensor, ...]:
     return tuple(run.sort(ids, experts, rows))
 
 
 @Step
 def _scatter(run: Backend, rows: Batch, places: Batch, out: Batch) -> Tensor:
-    if run is plain:
-        return out.index_copy_(0, places.long(), rows)
-    from anymoe.kernels.exchange.dispatch import scatter_rows
-
-    return scatter_rows(rows, places, out)
+    return run.scatter_rows(rows, places, out)
 
 
 def backward(
@@ -156,7 +123,7 @@ def backward(
         (pre, first_low, low, _, weights, slots, route), dy = chunks.pop(0), coming.wait()
         with lane.leaving_room(many, first=True):
             grad_pre, q, scales, grad_weights, weighted, *of_down = _down_backward(
-                dy, pre, weights, low, *down, *slots, *epilogue, *wanted[1], fp8, by_rows
+                dy, pre, weights, low, *down, *slots, *epilogue, *wanted[1], fp8, by_rows, True
             )
         coming.rows = coming.rows if wanted[1].weight else None
         del pre, dy  # halfway through, which lowers the peak

@@ -12,7 +12,7 @@ from anymoe.activation import Activation, Epilogue, find_activation
 from anymoe.formats import Packed
 from anymoe.formats.projection import Projection
 from anymoe.operands import Sorted
-from anymoe.ops.arguments import FLOATS, as_epilogue, autocast, autocasts, check_tensor, wants_fp8
+from anymoe.ops.arguments import FLOATS, as_epilogue, autocast, autocasts, check_precision, check_tensor
 from anymoe.ops.custom import trains
 from anymoe.ops.experts import autograd
 from anymoe.ops.experts.checks import check_step
@@ -21,7 +21,7 @@ from anymoe.ops.plain import activate
 from anymoe.private.torch import in_backward, ordinary, watched
 
 Adapter = tuple[Tensor, Tensor] | tuple[Tensor, Tensor, float]
-_known_epilogue = functools.lru_cache(256)(as_epilogue)
+known_epilogue = functools.lru_cache(256)(as_epilogue)
 
 
 def experts(
@@ -64,13 +64,13 @@ def experts(
     Returns:
         [T,H], in x's dtype or autocast's.
     """
-    first = _projection("gate_up", gate_up, gate_up_bias, gate_up_adapter)
-    second = _projection("down", down, down_bias, down_adapter)
+    first = as_projection("gate_up", gate_up, gate_up_bias, gate_up_adapter)
+    second = as_projection("down", down, down_bias, down_adapter)
     if autocasts(x):
-        x, first, second = autocast(x), _cast(first), _cast(second)
-    fp8, epilogue = wants_fp8(precision), None
+        x, first, second = autocast(x), autocast_projection(first), autocast_projection(second)
+    fp8, epilogue = check_precision(precision), None
     if not callable(activation):
-        find = as_epilogue if torch.compiler.is_compiling() else _known_epilogue
+        find = as_epilogue if torch.compiler.is_compiling() else known_epilogue
         epilogue = find(find_activation(activation), bool(interleaved))
     elif interleaved:
         raise ValueError("interleaved is True, but must be False for a callable activation, which splits its own input")
@@ -96,7 +96,7 @@ def _sum_in_order(slots: Tensor) -> Tensor:
     return sum(slots.unbind(1), slots.new_zeros(slots.shape[0], slots.shape[2], dtype=torch.float32)).to(slots.dtype)
 
 
-def _projection(name: str, stack: Tensor | Packed, bias: Tensor | None, adapter: Adapter | None) -> tuple[Any, ...]:
+def as_projection(name: str, stack: Tensor | Packed, bias: Tensor | None, adapter: Adapter | None) -> tuple[Any, ...]:
     """The fields of a `Projection`."""
     a, b, scale = None, None, 1.0
     if adapter is not None:
@@ -116,7 +116,7 @@ def _projection(name: str, stack: Tensor | Packed, bias: Tensor | None, adapter:
     return stack, bias, a, b, None, None, "", scale * 1.0
 
 
-def _cast(projection: tuple[Any, ...]) -> tuple[Any, ...]:
+def autocast_projection(projection: tuple[Any, ...]) -> tuple[Any, ...]:
     """The kernels cast an adapter's factors themselves."""
     return autocast(projection[0]), autocast(projection[1]), *projection[2:]
 

@@ -28,30 +28,30 @@ _down_backward = custom_op("experts_down_backward")(steps.down_backward)
 _start, _finish = Step(steps.start, check_step), Step(steps.finish)
 
 
-def _empty_low(rows: Tensor, projection: Projection) -> Maybe:
+def empty_low(rows: Tensor, projection: Projection) -> Maybe:
     return None if projection.a is None else rows.new_empty(rows.shape[0], padded_rank(projection.a.shape[1]))
 
 
 @up.register_fake
-def _empty_up(x: Tensor, ids: Tensor, gate_up: Projection, rows: int | None, *_: Any) -> tuple[Any, ...]:
+def empty_up(x: Tensor, ids: Tensor, gate_up: Projection, rows: int | None, *_: Any) -> tuple[Any, ...]:
     slots = empty_sorted(ids, gate_up.weight.shape[0], rows)
     pre = x.new_empty(slots.order.shape[0], gate_up.weight.shape[1])
-    return pre, _empty_low(pre, gate_up), *slots
+    return pre, empty_low(pre, gate_up), *slots
 
 
 @whole.register_fake
 def _(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Projection, down: Projection, *rest: Any) -> tuple[Maybe, ...]:
     *_, rows, _, trains = rest
-    pre, low, *slots = _empty_up(x, ids, gate_up, rows)
-    return x.new_empty(x.shape), *((pre, low, _empty_low(pre, down), *slots) if trains else [None] * 7)
+    pre, low, *slots = empty_up(x, ids, gate_up, rows)
+    return x.new_empty(x.shape), *((pre, low, empty_low(pre, down), *slots) if trains else [None] * 7)
 
 
 @down.register_fake
 def _(activated: Tensor, weights: Tensor, down: Projection, *_: Any) -> tuple[Maybe, ...]:
-    return activated.new_empty(weights.shape[0], down.weight.shape[1]), _empty_low(activated, down)
+    return activated.new_empty(weights.shape[0], down.weight.shape[1]), empty_low(activated, down)
 
 
-def _empty_gradients(like: Tensor, projection: Projection, wanted: Wanted) -> list[Maybe]:
+def empty_gradients(like: Tensor, projection: Projection, wanted: Wanted) -> list[Maybe]:
     weight, _, a, b, *_ = projection
     return [
         empty_weight_gradient(weight) if wanted.weight else None,
@@ -63,21 +63,22 @@ def _empty_gradients(like: Tensor, projection: Projection, wanted: Wanted) -> li
 
 @_down_backward.register_fake
 def _(grad: Tensor, pre: Tensor, weights: Tensor, low: Any, down: Projection, *rest: Any) -> tuple[Maybe, ...]:
-    *_, wanted, fp8, quantizes = rest
+    *_, wanted, fp8, quantizes, defers = rest
+    assert not defers
     scaled: tuple[Maybe, Maybe]
     if fp8 == "mxfp8":
         scaled = empty_microscaled(pre, pre.shape[0], pre.shape[1], down.weight.shape[0], True, wanted.weight)[:2]
     else:
         scaled = pre.new_empty(pre.shape, dtype=torch.uint8), pre.new_empty(pre.shape[0], dtype=torch.float32)
     first = pre.new_empty(pre.shape), *(scaled if quantizes else (None, None)), weights.new_empty(weights.shape)
-    return *first, *_empty_gradients(grad, down, wanted)
+    return *first, *empty_gradients(grad, down, wanted)
 
 
 @_up_backward.register_fake
 def _(grad: Tensor, *rest: Any) -> tuple[Maybe, ...]:
     gate_up, slots, wanted = rest[4:7]
     grad_x = grad.new_empty(slots.inverse.shape[0], gate_up.stack.shape[2]) if wanted.input else None
-    return grad_x, *_empty_gradients(grad, gate_up, wanted)
+    return grad_x, *empty_gradients(grad, gate_up, wanted)
 
 
 def _kept(low: Maybe, projection: Projection) -> tuple[Maybe, ...]:
@@ -117,7 +118,7 @@ def _backward(ctx: Any, grad: Maybe, *_: None) -> tuple[Maybe, ...]:
     free_saved_tensors(ctx)
     for_down, slots, for_up, quantizes = saved[:8], saved[8:12], saved[12:], bool(fp8) and needs[0]
     grad_pre, q, scales, grad_weights, *of_down = _down_backward(
-        grad, pre, *for_down, *ctx.rests[1], *slots, *ctx.epilogue, True, *needs[11:15], fp8, quantizes
+        grad, pre, *for_down, *ctx.rests[1], *slots, *ctx.epilogue, True, *needs[11:15], fp8, quantizes, False
     )
     del pre  # halfway through, which lowers the peak
     grad_x, of_gate_up = None, [None] * 4
@@ -173,7 +174,7 @@ def _backward_down(ctx: Any, grad: Maybe, _: None) -> tuple[Maybe, ...]:
     needs, saved = ctx.needs_input_grad, ctx.saved_tensors
     if grad is None:
         return (None,) * len(needs)
-    grads = _down_backward(grad, *saved[:9], *ctx.rest, *saved[9:], *IDENTITY, True, *needs[2:6], ctx.fp8, False)
+    grads = _down_backward(grad, *saved[:9], *ctx.rest, *saved[9:], *IDENTITY, True, *needs[2:6], ctx.fp8, False, False)
     return _only(needs, grads[0], *grads[3:])
 
 

@@ -51,7 +51,7 @@ def forward(
         return y, None, None, None, None, None, None, None
 
     def likely_backward() -> None:
-        grads = down_backward(run, y, pre, weights, low, down, slots, epilogue, _likely(down), fp8, bool(fp8))
+        grads = down_backward(run, y, pre, weights, low, down, slots, epilogue, _likely(down), fp8, bool(fp8), False)
         up_backward(run, *grads[:3], x, first_low, gate_up, slots, _likely(gate_up), fp8)
 
     run.compile_ahead(likely_backward)
@@ -185,30 +185,34 @@ def down_backward(
     wanted: Wanted,
     fp8: str,
     quantizes: bool,
+    defers: bool,
 ) -> tuple[Tensor, Maybe, Maybe, Tensor, Maybe, Maybe, Maybe, Maybe]:
     """The gradient of `pre`; if it `quantizes`, the same as two tensors for `up_backward`; and those of the rest.
 
-    The two are FP8 bytes and scales or, in MXFP8, the blocks by rows and, if the weights train, by columns.
+    The two are FP8 bytes and scales or, in MXFP8, the blocks by rows and, if the weights train, by columns. If it
+    `defers` the weight's gradient, that product's operand, the weighted activation, comes in its place.
     """
     precision, groups, grad_a, grad_b = dialect(run, fp8), slots.groups, None, None
+    at_once = wanted.weight and not defers
     term = _low_gradient(run, slots.rows_of(grad), down, groups)
     if wanted.b and down.b is not None:
         low = run.weigh(low, weights, slots.order, slots.offsets)
         grad_b = run.factor_gradient(low, slots.rows_of(grad), groups, down.b.mT).mT
     rows = _sorted_rows(run, grad, slots, down.stack, precision)
     if precision == MX:
-        rows = run.mx_quantize(rows, groups, True, wanted.weight)
+        rows = run.mx_quantize(rows, groups, True, at_once)
     weighted = product(run, rows, down.stack, groups, precision, term=term)  # which the next launch makes of it
     through_bias = None if down.bias is None else run.bias_dots(grad, down.bias, slots)
     middle = weighted, pre, weights, slots, through_bias, epilogue
     if precision == MX and quantizes:
-        grad_pre, (q, scales, *_), grad_weights, right = run.mx_activation_backward(*middle, wanted.weight)
+        grad_pre, (q, scales, *_), grad_weights, right = run.mx_activation_backward(*middle, at_once)
     else:
         grad_pre, scaled, grad_weights = run.activation_backward(*middle, precision if quantizes else None)
         (q, scales), right = (scaled.values.view(torch.uint8), scaled.scales) if scaled else (None, None), weighted
     if wanted.a and term is not None:
         grad_a = run.factor_gradient(term.rows, weighted, groups, term.factor)
-    grad_down = weight_gradient(run, rows, right, groups, down.weight, precision) if wanted.weight else None
+    operand = weighted if wanted.weight else None
+    grad_down = weight_gradient(run, rows, right, groups, down.weight, precision) if at_once else operand
     grad_bias = run.group_sums(slots.rows_of(grad), slots.offsets, weights) if wanted.bias else None
     return grad_pre, q, scales, grad_weights, grad_down, grad_bias, grad_a, grad_b
 

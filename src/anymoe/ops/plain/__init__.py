@@ -2,7 +2,7 @@
 
 from anymoe.ops.plain.activation import activate, activation_backward, mx_activation_backward
 from anymoe.ops.plain.attention import attend, store_keys
-from anymoe.ops.plain.dispatch import pack_routing, unpack_routing
+from anymoe.ops.plain.dispatch import pack_routing, scatter_rows, unpack_routing
 from anymoe.ops.plain.gemm import (
     bias_dots,
     compile_ahead,

@@ -22,3 +22,7 @@ def unpack_routing(routing: Tensor, received: Tensor | None, first: int) -> tupl
     if received is not None:
         ids[int(received.sum()) :], weights[int(received.sum()) :] = -1, 0
     return ids - first, weights.view(torch.float32)
+
+
+def scatter_rows(rows: Tensor, places: Tensor, out: Tensor) -> Tensor:
+    return out.index_copy_(0, places.long(), rows)
