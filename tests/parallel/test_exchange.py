@@ -58,7 +58,7 @@ def there_and_back(device, transport):
     assert same_bits(out[:received], arriving(xs, matrix, rank))
     assert same_bits(out_ids[:received], arriving(ids, matrix, rank))
     assert same_bits(back[:sent], returned[rank])
-    assert not back[sent:].any()
+    assert not any(tail.any() for tail in (back[sent:], out[received:], out_ids[received:], out_weight[received:]))
     torch.testing.assert_close(x.grad.cpu(), xs[rank].grad)
     torch.testing.assert_close(weight.grad.cpu(), weights[rank].grad)
     return [t.detach().cpu() for t in (out[:received], back, x.grad, weight.grad)]

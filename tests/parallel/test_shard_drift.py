@@ -84,6 +84,41 @@ def test_gradients_that_nothing_averages(world):
     assert alike(world, unaveraged, 100) is None
 
 
+def by_hand(averaged):
+    layer = shard_experts(build(), everyone())
+    torch.manual_seed(dist.get_rank())
+
+    def step(_):
+        (grad,) = torch.autograd.grad(layer(torch.randn(4, H)).square().sum(), layer.router.weight)
+        if averaged:
+            dist.all_reduce(grad)
+        layer.router.weight.data -= 0.1 * grad
+
+    return first_error(step, 3 * watch.STEPS)
+
+
+def test_weights_that_no_optimizer_updates_are_compared_too():
+    step, message = alike(2, by_hand, False)
+    assert step == 2 * watch.STEPS + 1
+    assert "router.weight differs between ranks 0 and 1" in message
+    assert alike(2, by_hand, True) is None
+
+
+def optimizer_first(compiled):
+    layer = build()
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    shard_experts(layer, everyone())(torch.randn(4, H)).sum().backward()
+    with pytest.raises(ValueError, match="create the optimizer after shard_experts"):
+        (torch.compile(optimizer.step, backend="eager") if compiled else optimizer.step)()
+    if compiled:
+        torch.compile(torch.optim.SGD([layer.router.weight], 0.1).step, backend="eager")()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=exhaustive)])
+def test_an_optimizer_that_was_made_before_sharding_is_refused(compiled):
+    ranks.run(2, optimizer_first, compiled)
+
+
 def listed():
     torch.manual_seed(dist.get_rank())
     layer = build()

@@ -60,7 +60,7 @@ class AllToAllV:
 
         Returns:
             `out, out_splits, *extras`. `out` starts with the received rows, by source rank, and `out_splits` (int64)
-            counts them. Under `peer` it has `max_rows` rows, of which the rest are unspecified.
+            counts them. Under `peer` it has `max_rows` rows, of which the rest are zero.
         """
         return self._move(x, splits, extras, self._max_rows if self.transport == "peer" else None, reverse=False)
 

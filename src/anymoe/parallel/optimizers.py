@@ -25,7 +25,7 @@ from anymoe.private import wraps
 from anymoe.private.torch import in_backward
 
 _FOLDER = "expert_state"  # begins the name of the folder that holds an optimizer's state for the shares
-
+_REPLACED = "_anymoe_replaced"
 
 Group = dict[str, Any]
 
@@ -57,7 +57,20 @@ def _scale(original: Callable[..., Any], scaler: Any, optimizer: Optimizer, *arg
         return original(scaler, optimizer, *args, **kwargs)
 
 
+def mark_replaced(weight: object) -> None:
+    """An optimizer that holds it was made too early, and would leave the experts untrained."""
+    if isinstance(weight, Tensor) and weight.requires_grad:
+        setattr(weight, _REPLACED, True)
+
+
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if hasattr(weight, _REPLACED) and weight.grad is None:  # another module may share it
+                raise ValueError(
+                    "the optimizer holds experts that shard_experts has since replaced by their shards, which it would "
+                    "never train: create the optimizer after shard_experts"
+                )
     if torch.compiler.is_compiling():
         return None
     record = _records.get(optimizer) or _records.setdefault(optimizer, _Record())

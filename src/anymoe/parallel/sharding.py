@@ -14,7 +14,7 @@ from anymoe.nn.stacks import SHARDING, Layout, find_stacks, stacks_of
 from anymoe.parallel.accelerator import FOLLOWERS, follow_accelerate
 from anymoe.parallel.agreement import agree
 from anymoe.parallel.link import check_capacity, count_machines, link_for_tokens
-from anymoe.parallel.optimizers import follow_optimizers
+from anymoe.parallel.optimizers import follow_optimizers, mark_replaced
 from anymoe.parallel.sharded import Sharding
 from anymoe.parallel.shares import Cut, Halves, Read, attributes_of, make_share, plan_cuts
 from anymoe.parallel.state import guard_state, raise_faults
@@ -100,6 +100,7 @@ def shard_experts(
 
     for name, (experts, _) in found.items():
         for attribute, share in shares[name].items():
+            mark_replaced(getattr(experts, attribute))
             if type(share) is Tensor:  # a packed projection's bias. As a parameter, FSDP2 would mix the ranks' shares
                 delattr(experts, attribute)
                 experts.register_buffer(attribute, share)

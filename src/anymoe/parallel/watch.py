@@ -52,6 +52,7 @@ class Watch:
         self.explain_strayed: Explain | None = None
         self.stepping = link.add_layer("the weights after an optimizer's step")
         self.passes = self.noted = 0
+        self.unstepped: int | None = 0  # training passes, until an optimizer's steps set the pace
         self.pending: dict[str, tuple[Tensor, Any, Explain]] = {}
         WATCHES[link.name] = self
         if same_tokens:  # made now: what a call allocates may belong to a CUDA graph's pool
@@ -80,6 +81,16 @@ class Watch:
             self.routers.find_behind(self.link.layers.get(tag.data_ptr()), x, weights)
         if self.same_tokens and x is not None:
             self._see_tokens(tag, x)
+        elif not self.link.peer and self.first is not None and tag.data_ptr() == self.first.data_ptr():
+            self._see_pass(tag)
+
+    def _see_pass(self, tag: Tensor) -> None:
+        """For weights updated by hand or by a compiled step. Under `peer` a graph may hide a rank's passes."""
+        if self.unstepped is not None and (layer := self.link.layers.get(tag.data_ptr())) and layer.trains:
+            self.unstepped += 1
+            if self.unstepped % STEPS == 0:
+                self.link.line_up(self.stepping.tag, wait=False)
+                self.compare_weights(wait=False, stepped=True)
 
     def _see_tokens(self, tag: Tensor, x: Tensor) -> None:
         self.unseen, address, captured = True, tag.data_ptr(), capturing(self.device)
@@ -123,7 +134,7 @@ class Watch:
         return step <= EARLY or step % STEPS == 0 or capturing(self.device)
 
     def see_step(self, step: int) -> None:
-        wait = step <= EARLY and not capturing(self.device)
+        wait, self.unstepped = step <= EARLY and not capturing(self.device), None
         self.link.line_up(self.stepping.tag, wait)
         self.compare_weights(wait, stepped=True)
 
@@ -192,7 +203,8 @@ class Watch:
 
     @torch.no_grad()
     def compare_weights(self, wait: bool, stepped: bool = False) -> None:
-        weights = [item for item in self.replicas().items() if wait or item[1].requires_grad]
+        frozen_too = wait or self.unstepped is not None  # ranks that do not step may differ in what they froze
+        weights = [item for item in self.replicas().items() if frozen_too or item[1].requires_grad]
         weights = weights if wait else weights[:: len(weights) // _WEIGHTS + 1]
         names, noise = [name for name, _ in weights], _RECOMPUTED_NOISE if self.same_tokens else _AVERAGED_NOISE
         samples = torch.zeros(len(names) if wait else _WEIGHTS, _VALUES, dtype=torch.float32, device=self.device)

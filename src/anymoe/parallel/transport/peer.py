@@ -73,7 +73,7 @@ class Peer:
             with torch.accelerator.device_index(self.device.index):
                 handshake(self.buffers, self.buffers.table.new_zeros(self.buffers.world), None, header)
             self.check()
-        seconds, zero = min(self.settings.timeout, self.collective.timeout()), zero and (reverse or raw)
+        seconds = min(self.settings.timeout, self.collective.timeout())
         if self.buffers.timeout_ns != int(seconds * 1e9):
             self.buffers = self.buffers._replace(timeout_ns=int(seconds * 1e9))
         return list(exchange(*self.buffers, splits, tag, *header, rows, reverse, zero, True, *tensors))
