@@ -18,6 +18,11 @@ def projections(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
 
+def transposed(module: Any) -> bool:
+    """Whether the module's stacks are [E,in,out]. Llama 4's are, and have no flag."""
+    return getattr(module, "is_transposed", True)
+
+
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, **pairs: Any
 ) -> Tensor:

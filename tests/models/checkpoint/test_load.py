@@ -111,9 +111,10 @@ def test_an_argument_of_patch_is_refused_before_anything_is_read(tmp_path):
         anymoe.load(tmp_path, precision="fp8_rowwise")
 
 
-def test_an_argument_of_sharding_needs_a_mesh(tmp_path):
-    with pytest.raises(TypeError, match="replicated is given, but needs mesh"):
-        anymoe.load(tmp_path, replicated=True)
+@pytest.mark.parametrize("name", ["replicated", "overlap"])
+def test_an_argument_of_sharding_needs_a_mesh(tmp_path, name):
+    with pytest.raises(TypeError, match=f"{name} is given, but needs mesh"):
+        anymoe.load(tmp_path, **{name: 1})
 
 
 def test_pickled_weights_load_only_when_asked_for(folder):

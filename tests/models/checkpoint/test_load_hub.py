@@ -18,6 +18,7 @@ from models.makers import SAMPLES, edit_config, edit_weights, write
 from safetensors.torch import load_file
 
 import anymoe
+from anymoe.models.export.convert import convert
 
 TOKENS = torch.arange(3, 19).view(2, 8)
 COMMIT = "a" * 40
@@ -28,10 +29,12 @@ UP = "model.layers.0.mlp.experts.1.up_proj"
 def hub(tmp_path, monkeypatch):
     """Serves `folder` under any name. `sent` has the files that were asked for whole."""
     state = SimpleNamespace(folder=shutil.copytree(SAMPLES / "int4-gptq", tmp_path / "hub"), sent=[], ranges=True)
+    state.asked = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, files = 200, {"X-Repo-Commit": COMMIT}, sorted(state.folder.iterdir())
+            state.asked.append(self.path)
             path = state.folder / self.path.rpartition("/")[2]
             if "/tree/" in self.path:
                 listed = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": COMMIT} for f in files]
@@ -110,6 +113,18 @@ def test_faults_in_the_headers(hub, changes, arguments, shards, ranges, message)
     with pytest.raises(ValueError, match=f"a/b .*{message}"):
         hub.load(**arguments)
     assert not weights_sent(hub)
+
+
+def test_an_export_takes_every_file_from_the_revision_that_the_adapter_names(hub, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    adapted = peft.get_peft_model(anymoe.load(hub.folder), peft.LoraConfig(target_modules=["q_proj"]))
+    vars(adapted.peft_config["default"]).update(base_model_name_or_path="a/b", revision="v1")
+    adapted.save_pretrained(tmp_path / "tuned", save_embedding_layers=False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    convert(str(tmp_path / "tuned"), tmp_path / "out")
+    assert weights_sent(hub) == ["model.safetensors"]
+    assert not [path for path in hub.asked if "/main" in path or path.endswith("/a/b")]
 
 
 def test_bitsandbytes(hub):

@@ -10,7 +10,9 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, trainers
 
 import anymoe
-from anymoe.models.checkpoint import load, room, sample, tokenizer
+from anymoe.models.checkpoint import judge as judging
+from anymoe.models.checkpoint import room, sample, tokenizer
+from anymoe.models.checkpoint.weight import Entry
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -19,8 +21,8 @@ EXPERTS = "model.layers.0.mlp.experts"
 def sizes(monkeypatch):
     """How many tensors each judgement has looked at, where any number of them is many."""
     monkeypatch.setattr(sample, "MANY", 0)
-    sizes, gather = [], load.gather_weights
-    monkeypatch.setattr(load, "gather_weights", lambda *given: sizes.append(len(given[0])) or gather(*given))
+    sizes, gather = [], judging.gather_weights
+    monkeypatch.setattr(judging, "gather_weights", lambda *given: sizes.append(len(given[0])) or gather(*given))
     return sizes
 
 
@@ -45,6 +47,12 @@ def test_a_sample_of_the_experts_shows_a_fault_in_any(tiny, tmp_path, sizes):
         with pytest.raises(ValueError, match=message):
             anymoe.load(folder)
         assert max(sizes) < len(tensors) / 3
+
+
+def test_the_sample_stays_small_where_no_two_experts_are_alike():
+    keys = [f"{EXPERTS}.{number}.up_proj.weight" for number in range(100)]
+    taken = sample.take_sample({key: Entry(key, "U8", (size,), "", None) for size, key in enumerate(keys)})
+    assert (list(taken.entries), taken.others) == (keys[:8], {"model.layers.0.mlp": list(range(8, 100))})
 
 
 @pytest.mark.exhaustive

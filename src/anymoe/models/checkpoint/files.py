@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 
 import torch
 
@@ -54,10 +53,10 @@ def list_entries(
     """
     entries: dict[str, Entry] = {}
     repeated = {}
-    for entry in chain.from_iterable([_open(path, room) for path in paths]):
-        if entry.key in entries:
-            repeated[entry.key] = entry.path
-        entries[entry.key] = entry
+    for listed in [_open(path, room) for path in paths]:
+        own = {entry.key: entry for entry in listed}
+        repeated |= {key: own[key].path for key in sorted(entries.keys() & own.keys())}
+        entries |= own
     for key, path in repeated.items():
         if index(key) not in (None, path):
             raise OSError(f"{path} holds a second {key}, but the index says that it is in {index(key)}")

@@ -24,7 +24,6 @@ from anymoe.models.private import (
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
-    get_model_conversion_mapping,
     rename_source_key,
 )
 from anymoe.nn.stacks import ADAPTER
@@ -46,17 +45,18 @@ class Destination(NamedTuple):
 
 
 class Destinations:
-    """Finds them as transformers does. `ours` adds the names of experts that only we read."""
+    """Finds them as transformers does. `by_parts` adds the names of experts that only we read."""
 
-    def __init__(self, model: Any, conversions: list[Any], ours: bool) -> None:
+    def __init__(self, model: Any, conversions: list[Any], by_parts: bool) -> None:
         self.state, self._prefix = model.state_dict(), model.base_model_prefix
         self._renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._stacked: dict[str, Destination] = {}  # by a name without its expert's number
         self._numbered = any(map(EXPERT.search, self.state))
-        if ours and all(getattr(module, "is_concatenated", True) for module in find_experts(model).values()):
+        modules = find_experts(model).values() if by_parts else ()
+        if modules and all(getattr(module, "is_concatenated", True) for module in modules):
             # Quantizing tools work on `nn.Linear`s, and so write these names even for families that store stacks.
-            gated = all(getattr(module, "has_gate", True) for module in find_experts(model).values())
+            gated = all(getattr(module, "has_gate", True) for module in modules)
             for names in (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")):  # the second for Granite in vLLM
                 gate, up, down = (rf"\.experts\.\d+\.{name}\.weight$" for name in names)
                 stack, join = MergeModulelist(0), Concatenate(1)
@@ -84,22 +84,22 @@ _Group = list[tuple[Weight, Destination]]
 
 
 def check_fit(
-    source: str, model: Any, weights: list[Weight], key_mapping: Any, *, ours: bool, cut: bool, sampled: bool = False
+    source: str, model: Any, weights: list[Weight], conversions: list[Any], *, by_parts: bool, cut: bool, sampled: bool
 ) -> None:
-    """Refuse files that do not hold this model. `Manifest` judges quantized weights, and the experts if `ours`.
+    """Refuse files that do not hold this model. `Manifest` judges quantized weights, and the experts if `by_parts`.
 
     Args:
         cut: whether the caller has asked for fewer layers than the checkpoint has.
         sampled: whether most experts are left out, so that their stacks' shapes cannot be known.
     """
-    find = Destinations(model, get_model_conversion_mapping(model, key_mapping), ours)
+    find = Destinations(model, conversions, by_parts)
     experts = {f"{name}.{part}" for name, module in find_experts(model).items() for part in projections(module)}
     groups: dict[str, _Group] = defaultdict(list)
     for weight in weights:
         destination = find(weight.name)
         groups[destination.target].append((weight, destination))
 
-    shapes: dict[str, Any] = dict.fromkeys(experts if ours else ())  # None where it is not ours to compare
+    shapes: dict[str, Any] = dict.fromkeys(experts if by_parts else ())  # None where it is not ours to compare
     known: dict[Any, Any] = {}
     for target, group in groups.items():
         if target in find.state and target not in shapes:

@@ -41,7 +41,7 @@ class Folder:
         self.source, self.local = source, os.path.isdir(source)
         if not self.local and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
             raise FileNotFoundError(f"{source!r} is neither a folder nor a hub name like 'owner/model'")
-        self._options = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
+        self.hub_arguments = {key: arguments[key] for key in HUB_ARGUMENTS if key in arguments}
         self._subfolder = arguments.get("subfolder") or ""
         self._texts: set[Path] = set()
 
@@ -53,7 +53,7 @@ class Folder:
         if self.local:
             found = self.name(file) if os.path.isfile(self.name(file)) else None
         else:
-            found = file_or_none(self.source, file, **self._options)
+            found = file_or_none(self.source, file, **self.hub_arguments)
         if found and file.endswith((".json", ".jinja", ".txt")) and "/" not in file:
             self._texts.add(Path(found))
         return Path(found) if found else None
@@ -98,7 +98,7 @@ class Folder:
             if self.local and not os.path.isfile(paths[name]):
                 raise FileNotFoundError(f"{paths[name]} is missing, but {path.name} lists it")
         if not self.local:
-            paths = dict(zip(paths, cached_files(self.source, list(paths), **self._options), strict=True))
+            paths = dict(zip(paths, cached_files(self.source, list(paths), **self.hub_arguments), strict=True))
         return list(paths.values()), lambda key: paths.get(places.get(key))
 
     def readable(self) -> str:

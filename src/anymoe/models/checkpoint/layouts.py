@@ -10,14 +10,13 @@ from torch import Tensor
 from anymoe.formats import Packed
 from anymoe.formats.codes import FORMATS
 from anymoe.models.checkpoint.schemes import ADVICE, Block, Scheme
-from anymoe.models.checkpoint.weight import FLOATS, Entry, Storage, Weight
+from anymoe.models.checkpoint.weight import DTYPES, FLOATS, Entry, Storage, Weight
 
 # What a key adds to its weight's name. One that begins with a dot takes the place of ".weight".
 _CODES, _SCALES = ("_packed", "_blocks", ""), ("_scale", "_scale_inv", "_scales", ".scale")
 SUFFIXES = (*_CODES[:2], *_SCALES[:3], "_scale_2", "_global_scale", "_zero_point", "_g_idx", "_shape")
 QWEIGHT_SUFFIXES = (".qweight", ".qzeros", ".scales", ".g_idx")
 _E8M0 = ("U8", "F8_E8M0")
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _WHOLE = 1 << 30  # the side of a block that takes in all rows or columns
 
 
@@ -196,7 +195,7 @@ class _Int4(_Quantized):
     def storage(self) -> Storage:
         group = math.gcd(self._group(), self._sides()[1], 128)
         zeros = self.others[0] in self.entries and not self.scheme.symmetric
-        return Storage(self.format, group, _DTYPES[self.scales.dtype], zeros)
+        return Storage(self.format, group, DTYPES[self.scales.dtype], zeros)
 
     def _group(self) -> int:
         named = (block for block in self.scheme.blocks if block[0] == 1)
@@ -205,7 +204,7 @@ class _Int4(_Quantized):
     def _check(self, lead: tuple[int, ...], N: int, K: int) -> None:
         self.codes.expect(("I32",), self._codes_shape(lead, N, K))
         groups = -(-K // self._group())
-        self.scales.expect(tuple(_DTYPES), self._stored(*lead, N, groups))
+        self.scales.expect(tuple(DTYPES), self._stored(*lead, N, groups))
         if self.others[0] in self.entries or self.scheme.symmetric is False:
             self._entry(self.others[0]).expect(("I32",), self._stored(*lead, -(-N // 8), groups))
         if places := self.entries.get(self.others[1]):

@@ -4,32 +4,24 @@ import functools
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from anymoe.formats.codes import find_format
-from anymoe.limits import without_gc
-from anymoe.models.checkpoint import sample
-from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config, refuse_gguf, unquantized
-from anymoe.models.checkpoint.files import gather_weights, list_entries
-from anymoe.models.checkpoint.fit import EXPERT, Destinations, check_fit, check_report
-from anymoe.models.checkpoint.folder import HUB_ARGUMENTS, Folder, blaming
-from anymoe.models.checkpoint.hub import fetch_headers
-from anymoe.models.checkpoint.manifest import Manifest
-from anymoe.models.checkpoint.room import Room
-from anymoe.models.checkpoint.schemes import Scheme, declared, find_scheme, read_modelopt_file
-from anymoe.models.checkpoint.weight import Entry, Weight
-from anymoe.models.lora.folder import CONFIG, check_lora, load_lora
+from anymoe.models.checkpoint.config import unquantized
+from anymoe.models.checkpoint.fit import check_report
+from anymoe.models.checkpoint.folder import HUB_ARGUMENTS, Folder
+from anymoe.models.checkpoint.judge import Judge, is_adapter_key
+from anymoe.models.lora.folder import CONFIG, base_of, load_lora
 from anymoe.models.patch import patch
-from anymoe.models.private import get_model_conversion_mapping
 from anymoe.models.quantizer import PackedConfig
 from anymoe.nn.adapters import read_adapters
-from anymoe.nn.stacks import ADAPTER
+from anymoe.parallel.sharding import shard_experts
 
-_EXPANDED = ("fp8", "mxfp4")  # the methods that transformers can expand
+_SHARDING_ARGUMENTS = tuple(inspect.signature(shard_experts).parameters)[2:]  # after the module and the mesh
 # These make transformers read or cut the experts itself.
 _RIVAL_ARGUMENTS = ("quantization_config", "distributed_config", "tp_plan", "tp_size", "device_mesh", "gguf_file")
 
@@ -63,7 +55,7 @@ def load(
     for name in ("precision", "norms", "routers"):
         if name in arguments:
             raise TypeError(f"load takes no {name}; give it to anymoe.patch")
-    for name in ("split", "replicated", "transport", "gradients"):
+    for name in _SHARDING_ARGUMENTS:
         if name in arguments and mesh is None:
             raise TypeError(f"{name} is given, but needs mesh, the ranks to shard the experts over")
     if quantize is not None:
@@ -75,30 +67,25 @@ def load(
     adapted = folder.read(CONFIG) is not None
     if adapted and not folder.find("config.json"):
         return _load_with_lora(folder, quantize=quantize, mesh=mesh, **from_pretrained_arguments)
-    config = read_config(folder, arguments)
-    scheme, expands = read_scheme(folder, config, arguments)
-    loader, empty = build_empty(folder.name("config.json"), config, arguments["trust_remote_code"])
-    if arguments.get("generation_config") is None:
-        check_generation_config(folder)
-    given = arguments
-    if ours := bool((scheme and not expands) or quantize or shard):
+    judge = Judge(folder, arguments, quantize)
+    if by_parts := bool((judge.scheme and not judge.expands) or quantize or shard):
         if adapted:  # transformers would add the adapter before the experts are there
             raise ValueError(f"{source} holds a model and {CONFIG}, but to pack or shard it they need a folder each")
-        packing = PackedConfig(scheme=scheme, quantize=quantize)
-        arguments = _through_quantizer(config, packing, arguments)
+        arguments = _through_quantizer(judge.config, PackedConfig(scheme=judge.scheme, quantize=quantize), arguments)
 
     # So is all that the headers can tell: first those on the hub, and then those of the files that are read.
     weights = []
-    if not given.get("gguf_file"):
-        check_before_download(folder, config, empty, scheme, ours, given, quantize)
-        weights = check_weights(folder, config, empty, scheme, ours, given, assemble=ours)
+    if not arguments.get("gguf_file"):
+        judge.check_before_download(by_parts)
+        weights = judge.check_files(by_parts, assemble=by_parts)
     if weights:
-        arguments |= {"force_download": False}  # they are fresh
-    adapters = adapters_among(empty, weights, given.get("key_mapping"))
-    model, report = _from_pretrained(loader, folder, arguments)
-    report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not (adapters and _of_adapter(key))]
+        arguments = arguments | {"force_download": False}  # they are fresh
+    adapters = judge.adapters_among(weights)
+
+    model, report = _from_pretrained(judge.loader, folder, arguments)
+    report["unexpected_keys"] = [key for key in report["unexpected_keys"] if not (adapters and is_adapter_key(key))]
     check_report(source, report)
-    if ours:
+    if by_parts:
         quantizer = model.hf_quantizer
         check_report(source, report | {"mismatched_keys": quantizer.mismatched(model)})
         quantizer.fill(model, (lambda read: shard(patch(model), _read=read)) if shard else None)
@@ -110,121 +97,15 @@ def load(
 
 
 def _load_with_lora(folder: Folder, **arguments: Any) -> Any:
-    saved = check_lora(folder)
-    if not isinstance(base := saved.get("base_model_name_or_path"), str) or not base:
-        raise ValueError(f"base_model_name_or_path in {folder.name(CONFIG)} is {base!r}, but must name the model")
-    arguments = arguments | {"subfolder": "", "revision": saved.get("revision")}  # the caller's are the adapter's
-    if not Folder(os.path.expanduser(base), arguments).find("config.json"):
-        raise FileNotFoundError(f"{base}, which {folder.name(CONFIG)} names as its model, has no config.json")
-    return load_lora(load(base, **arguments), folder)
-
-
-def _of_adapter(key: str) -> bool:
-    return key.split(".")[-2:-1] == [ADAPTER] and key.endswith(("_a", "_b", ".scale"))
-
-
-def adapters_among(empty: Any, weights: list[Weight], key_mapping: Any) -> dict[str, Weight]:
-    """What `add_adapters` made and `save_pretrained` wrote among the weights, by name in the model."""
-    if not (found := [w for w in weights if _of_adapter(w.name) and w.codes.path.endswith(".safetensors")]):
-        return {}
-    find = Destinations(empty, get_model_conversion_mapping(empty, key_mapping), False)
-    return {key: weight for weight in found if (key := find(weight.name).target) not in find.state}
-
-
-@without_gc()
-def check_before_download(
-    folder: Folder,
-    config: PreTrainedConfig,
-    empty: Any,
-    scheme: Scheme | None,
-    ours: bool,
-    arguments: dict[str, Any],
-    quantize: str | None,
-) -> None:
-    if folder.local:
-        return
-    named, extra = getattr(config, "transformers_weights", None), getattr(type(config), "extra_files", ())
-    cut = _cut(folder, config, arguments)
-    if entries := fetch_headers(folder, arguments, named, extra, Room(empty, cut)):
-        judge = _Judge(folder.source, empty, scheme, arguments.get("key_mapping"), ours, cut, quantize)
-        judge.by_sample(entries, assemble=ours)
-        judge.in_full(entries, assemble=ours)
-
-
-@without_gc()
-def check_weights(
-    folder: Folder,
-    config: PreTrainedConfig,
-    empty: Any,
-    scheme: Scheme | None,
-    ours: bool,
-    arguments: dict[str, Any],
-    assemble: bool = False,
-) -> list[Weight]:
-    """Returns them. If there are none, transformers says which files it looked for.
-
-    With `assemble`, experts that `Manifest` will refuse may be refused here already.
-    """
-    room = Room(empty, cut := _cut(folder, config, arguments))
-    paths, index = folder.weights(arguments, getattr(config, "transformers_weights", None), room.index)
-    if not paths:
-        refuse_gguf(folder)
-    if not paths or (not paths[0].endswith(".safetensors") and arguments.get("weights_only") is False):
-        return []
-    extra = [str(path) for path in map(folder.find, getattr(type(config), "extra_files", ())) if path]
-    if not (entries := list_entries(paths + extra, index, room)):
-        raise OSError(f"{paths[0]} holds no tensors, but must hold the model's weights")
-    judge = _Judge(folder.source, empty, scheme, arguments.get("key_mapping"), ours, cut, None)
-    judge.by_sample(entries, assemble=assemble and paths[0].endswith(".safetensors"))
-    return judge.in_full(entries, assemble=False)
-
-
-class _Judge(NamedTuple):
-    source: str
-    empty: Any
-    scheme: Scheme | None
-    key_mapping: Any
-    ours: bool
-    cut: bool
-    quantize: str | None
-
-    def by_sample(self, entries: dict[str, Entry], assemble: bool) -> None:
-        """Finds the faults of a large checkpoint sooner. Where each expert is a module, none stands for another."""
-        if len(entries) >= sample.MANY and not any(map(EXPERT.search, self.empty.state_dict())):
-            taken = sample.take_sample(entries)
-            self.in_full(taken.entries, assemble, taken)
-
-    def in_full(self, entries: dict[str, Entry], assemble: bool, taken: sample.Sample | None = None) -> list[Weight]:
-        weights = gather_weights(entries, self.scheme)
-        adapters = {weight.name for weight in adapters_among(self.empty, weights, self.key_mapping).values()}
-        plain = [weight for weight in weights if weight.name not in adapters] or weights
-        check_fit(self.source, self.empty, plain, self.key_mapping, ours=self.ours, cut=self.cut, sampled=bool(taken))
-        if assemble:
-            conversions = get_model_conversion_mapping(self.empty, self.key_mapping)
-            try:
-                Manifest(self.empty, weights, conversions, self.quantize, taken)
-            except ValueError as error:
-                raise ValueError(f"{self.source} {error}") from None
-        return weights
-
-
-def _cut(folder: Folder, config: PreTrainedConfig, arguments: dict[str, Any]) -> bool:
-    """Whether the caller's arguments, or a config of their own, ask for fewer layers than config.json has."""
-    if "num_hidden_layers" in arguments:
-        return True
-    saved = folder.read("config.json") or {}
-    text = saved["text_config"] if isinstance(saved.get("text_config"), dict) else saved
-    layers, wanted = text.get("num_hidden_layers"), getattr(config.get_text_config(), "num_hidden_layers", None)
-    return not saved or (isinstance(layers, int) and isinstance(wanted, int) and wanted < layers)
+    base = base_of(folder, arguments)
+    return load_lora(load(base.source, **arguments | base.hub_arguments), folder)
 
 
 def _take_sharding(mesh: DeviceMesh, arguments: dict[str, Any]) -> Callable[..., Any]:
     """`shard_experts` with its keywords, which leave the arguments. The model goes to this rank's device."""
-    from anymoe.parallel.sharding import shard_experts
-
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a DeviceMesh: see init_device_mesh")
-    options = {name: arguments.pop(name) for name in inspect.signature(shard_experts).parameters if name in arguments}
+    options = {name: arguments.pop(name) for name in _SHARDING_ARGUMENTS if name in arguments}
     device = torch.empty(0, device=mesh.device_type).device
     given = arguments.get("device_map")
     if given is not None and str(given) not in (device.type, str(device), str(device.index)):
@@ -262,20 +143,3 @@ def _from_pretrained(loader: Any, folder: Folder, arguments: dict[str, Any]) -> 
         if isinstance(part, PreTrainedModel) and part.name_or_path == readable:
             part.name_or_path = part.config.name_or_path = source
     return model, report
-
-
-def read_scheme(folder: Folder, config: PreTrainedConfig, arguments: dict[str, Any]) -> tuple[Scheme | None, bool]:
-    """How the files are packed, and whether the caller has asked transformers to expand them."""
-    with blaming(named := folder.name("config.json")):
-        saved = declared(config)
-    if not saved and (path := folder.find("hf_quant_config.json")):
-        saved, named = read_modelopt_file(path), str(path)
-    if not saved:
-        return None, False
-    with blaming(named):
-        if (
-            getattr(arguments.get("quantization_config"), "dequantize", False)
-            and saved.get("quant_method") in _EXPANDED
-        ):
-            return Scheme(saved["quant_method"]), True
-        return find_scheme(saved), False

@@ -11,7 +11,7 @@ from anymoe.models.checkpoint.assemble import Assembly, expert_number
 from anymoe.models.checkpoint.fit import Destination, Destinations, gptq_biases
 from anymoe.models.checkpoint.sample import EXPERTS, Sample
 from anymoe.models.checkpoint.weight import Storage, Weight
-from anymoe.models.interface import projections
+from anymoe.models.interface import projections, transposed
 from anymoe.models.patch import find_experts
 
 HIDDEN = "read_by_anymoe"
@@ -40,13 +40,12 @@ class Manifest:
         self.assemblies: dict[str, Assembly] = {}
         self.decoded: dict[str, list[tuple[Weight, Destination]]] = {}
         self.renamed: dict[str, str] = {}
-        find = Destinations(model, conversions, ours=True)
+        find = Destinations(model, conversions, by_parts=True)
         self._model, self._state = model, find.state
 
         for name, module in find_experts(model).items():
-            transposed = getattr(module, "is_transposed", True)  # Llama 4 has no such flag
             for key in (f"{name}.{attribute}" for attribute in projections(module)):
-                self.assemblies[key] = Assembly(key, module, self._state[key], transposed)
+                self.assemblies[key] = Assembly(key, module, self._state[key], transposed(module))
 
         others = defaultdict(list)
         for weight in weights:

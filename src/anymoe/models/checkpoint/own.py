@@ -7,13 +7,13 @@ from torch import Tensor
 
 from anymoe.formats import Packed
 from anymoe.models.checkpoint.schemes import Scheme
-from anymoe.models.checkpoint.weight import Entry, Storage, Weight
+from anymoe.models.checkpoint.weight import DTYPES, Entry, Storage, Weight
 
 OWN = "anymoe"
 # It has no "quant_method". transformers passes over one that it does not know, and draws the experts at random.
 OWN_CONFIG = {OWN: 1, "note": "Only anymoe.load opens this folder. `anymoe export` converts it for other tools."}
 _BUFFERS = ("codes", "scales", "global_scales", "zeros")
-_DTYPES = {"U8": torch.uint8, "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_DTYPES = {"U8": torch.uint8} | DTYPES
 
 
 def own_tensors(name: str, packed: Packed) -> dict[str, Tensor]:

@@ -1,11 +1,12 @@
 """Picks the few experts that stand for all, since judging each of a large model's 300,000 tensors takes seconds."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from anymoe.models.checkpoint.weight import Entry
 
 MANY = 20_000  # tensors, from which on a sample is judged first
+_KINDS = 8  # of experts in a layer. Real checkpoints have one or two, and junk may have as many as there are experts
 EXPERTS = ".experts."
 
 
@@ -32,8 +33,12 @@ def take_sample(entries: dict[str, Entry]) -> Sample:
     for (layer, number), tensors in experts.items():
         parts, dtypes, shapes, keys = zip(*tensors, strict=True)
         alike[layer, parts, dtypes, shapes].append((int(number), keys))
+    kinds = Counter[str]()
     for (layer, *_), group in alike.items():
         group.sort()
-        sample.entries.update((key, entries[key]) for key in group[0][1] + group[-1][1])
-        sample.others[layer] += [number for number, _ in group[1:-1]]
+        kinds[layer] += 1
+        if kinds[layer] <= _KINDS:
+            sample.entries.update((key, entries[key]) for key in group[0][1] + group[-1][1])
+            group = group[1:-1]
+        sample.others[layer] += [number for number, _ in group]
     return sample

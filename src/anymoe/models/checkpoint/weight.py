@@ -12,7 +12,8 @@ from torch import Tensor
 from anymoe.formats import Packed, pack
 from anymoe.models.checkpoint.schemes import Scheme
 
-FLOATS = ("BF16", "F16", "F32", "F64")
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}  # that a model may have
+FLOATS = (*DTYPES, "F64")
 _NARROW = ("U8", "I8", "F4", "F8")  # how the names of dtypes begin that mean nothing without a scale
 
 

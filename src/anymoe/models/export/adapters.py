@@ -12,18 +12,13 @@ from torch import Tensor, nn
 
 from anymoe.models.checkpoint.folder import Folder, blaming
 from anymoe.models.export.schemes import State
-from anymoe.models.lora.folder import check_lora, load_lora
+from anymoe.models.interface import transposed
+from anymoe.models.lora.folder import KEEP_WEIGHTS, check_lora, load_lora
 from anymoe.models.patch import patch
 from anymoe.nn.adapters import load_adapters, open_adapters, read_adapters
 from anymoe.nn.stacks import ADAPTER
 
 _SAVED = "_anymoe_saved"  # on a weight that PEFT's file has replaced
-_KEEP_WEIGHTS = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights`
-
-
-def transposed(experts: nn.Module) -> bool:
-    """Whether the module's stacks are [E,in,out]. Llama 4's are, and have no flag."""
-    return getattr(experts, "is_transposed", True)
 
 
 def check_mergeable(adapters: str) -> None:
@@ -32,7 +27,7 @@ def check_mergeable(adapters: str) -> None:
         open_adapters(adapters)
         return
     saved = check_lora(Folder(adapters, {}))
-    if (start := saved.get("init_lora_weights", True)) not in _KEEP_WEIGHTS:
+    if (start := saved.get("init_lora_weights", True)) not in KEEP_WEIGHTS:
         raise ValueError(
             f"init_lora_weights in {adapters} is {start!r}, which also changed the model's weights: save it as plain "
             "LoRA, with PEFT's path_initial_model_for_weight_conversion"

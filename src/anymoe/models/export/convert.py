@@ -16,13 +16,14 @@ from anymoe.formats.codes import find_format
 from anymoe.models.checkpoint.assemble import Assembly
 from anymoe.models.checkpoint.folder import Folder
 from anymoe.models.checkpoint.weight import dense
-from anymoe.models.export.adapters import Adapters, check_mergeable, transposed
+from anymoe.models.export.adapters import Adapters, check_mergeable
 from anymoe.models.export.encode import choose_scheme, encode
 from anymoe.models.export.folder import check_free, copy_companions, whole_folder, write_config
 from anymoe.models.export.layout import Layout, each_expert
 from anymoe.models.export.schemes import Scheme, State
 from anymoe.models.export.shards import write_shards
 from anymoe.models.export.source import Source, find_base
+from anymoe.models.interface import transposed
 
 _FILE_BYTES = 2**32
 _CPU = torch.device("cpu")

@@ -60,7 +60,11 @@ def _files(root: Path, patterns: list[str]) -> dict[Path, Path]:
 
 
 def _root(folder: Folder, patterns: list[str]) -> Path:
-    return Path(folder.source if folder.local else snapshot_download(folder.source, allow_patterns=patterns))
+    if folder.local:
+        return Path(folder.source)
+    return Path(
+        snapshot_download(folder.source, revision=folder.hub_arguments.get("revision"), allow_patterns=patterns)
+    )
 
 
 def copy_companions(model: Folder, adapters: list[Folder], stage: Path) -> bool:

@@ -10,18 +10,17 @@ import torch
 from torch import Tensor
 
 from anymoe.models.checkpoint.assemble import Assembly
-from anymoe.models.checkpoint.config import build_empty, check_generation_config, read_config
+from anymoe.models.checkpoint.config import build_empty
 from anymoe.models.checkpoint.fit import Destination, Destinations
 from anymoe.models.checkpoint.folder import Folder
-from anymoe.models.checkpoint.load import adapters_among, check_before_download, check_weights, read_scheme
+from anymoe.models.checkpoint.judge import Judge
 from anymoe.models.checkpoint.manifest import Manifest
-from anymoe.models.checkpoint.weight import Weight
+from anymoe.models.checkpoint.weight import DTYPES, Weight
 from anymoe.models.export.schemes import State
-from anymoe.models.lora.folder import CONFIG, check_lora
+from anymoe.models.lora.folder import CONFIG, base_of
 from anymoe.models.private import get_model_conversion_mapping
 
 _LAYER = re.compile(r".*?\.\d+\.")
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 def find_base(name: str) -> tuple[Folder, str | None]:
@@ -31,10 +30,7 @@ def find_base(name: str) -> tuple[Folder, str | None]:
         return folder, None
     if folder.find("config.json"):
         raise ValueError(f"{name} holds a model and {CONFIG}, but to merge them they need a folder each")
-    saved = check_lora(folder)
-    if not isinstance(base := saved.get("base_model_name_or_path"), str) or not base:
-        raise ValueError(f"base_model_name_or_path in {folder.name(CONFIG)} is {base!r}, but must name the model")
-    return Folder(os.path.expanduser(base), {"revision": saved.get("revision")}), name
+    return base_of(folder, {}), name
 
 
 class Source:
@@ -47,40 +43,39 @@ class Source:
     """
 
     def __init__(self, folder: Folder, trusted: bool) -> None:
-        self.folder, self._arguments = folder, {"trust_remote_code": trusted, "use_safetensors": True}
-        self._config = read_config(folder, self._arguments)
-        self._scheme = read_scheme(folder, self._config, self._arguments)[0]
-        self.model = self.empty()
-        check_generation_config(folder)
+        self.folder, self._trusted = folder, trusted
+        self._judge = Judge(folder, folder.hub_arguments | {"trust_remote_code": trusted, "use_safetensors": True})
+        self.model = self._judge.empty.float()
+        self.model.name_or_path = folder.source
 
     def empty(self) -> Any:
         """A new model on the meta device."""
-        model = build_empty(self.folder.name("config.json"), self._config, self._arguments["trust_remote_code"])[1]
+        model = build_empty(self.folder.name("config.json"), self._judge.config, self._trusted)[1]
         model.name_or_path = self.folder.source
         return model.float()
 
     def open(self, by_parts: bool) -> None:
         """`by_parts` demands that the experts can be read one at a time, which a few families' layouts rule out."""
-        model, source = self.model, self.folder.source
-        checked = (self.folder, self._config, model, self._scheme)
-        check_before_download(*checked, bool(by_parts or self._scheme), self._arguments, None)
-        if not (weights := check_weights(*checked, True, self._arguments)):
+        model, source, judge = self.model, self.folder.source, self._judge
+        by_parts = by_parts or judge.scheme is not None
+        judge.check_before_download(by_parts)
+        if not (weights := judge.check_files(by_parts=True)):
             raise FileNotFoundError(f"{source} has no model.safetensors or index of such files, but must have one")
-        self.adapters = {key: (w.codes.file, w.name) for key, w in adapters_among(model, weights, None).items()}
+        self.adapters = {key: (w.codes.file, w.name) for key, w in judge.adapters_among(weights).items()}
         known, conversions = {name for _, name in self.adapters.values()}, get_model_conversion_mapping(model)
         self.stacks: dict[str, Assembly] = {}
         try:
             manifest = Manifest(model, weights, conversions, None)
         except ValueError as error:
-            if by_parts or self._scheme:
+            if by_parts:
                 raise ValueError(f"{source} {error}") from None
-            check_weights(*checked, False, self._arguments)  # then the stacks are weights like any other
+            judge.check_files(by_parts=False)  # then the stacks are weights like any other
         else:
             manifest.check_biases()
             known |= {bias.name for bias in manifest.spare_biases}
             self.stacks = {key: stack for key, stack in manifest.assemblies.items() if stack.blank.ndim == 3}
 
-        find = Destinations(model, conversions, ours=True)
+        find = Destinations(model, conversions, by_parts=True)
         self._groups: dict[str, list[tuple[Weight, Destination]]] = defaultdict(list)
         self.left_out: list[str] = []
         for weight in sorted(weights, key=lambda weight: (len(weight.name), weight.name)):  # 9 before 10
@@ -94,10 +89,10 @@ class Source:
         for key in find.state:
             self.layers[layer[0] if (layer := _LAYER.match(name := self.tied.get(key, key))) else name].append(key)
         self._shapes = {key: tensor.shape for key, tensor in find.state.items()}
-        stored = [_DTYPES.get(weight.codes.dtype) for weight in weights if not weight.quantized and weight.shape[1:]]
-        named = (part.dtype for part in (self._config, self._config.get_text_config(decoder=True)))
+        stored = [DTYPES.get(weight.codes.dtype) for weight in weights if not weight.quantized and weight.shape[1:]]
+        named = (part.dtype for part in (judge.config, judge.config.get_text_config(decoder=True)))
         dtypes: list[Any] = [*named, *stored, torch.bfloat16]
-        self.dtype: torch.dtype = next(dtype for dtype in dtypes if dtype in _DTYPES.values())
+        self.dtype: torch.dtype = next(dtype for dtype in dtypes if dtype in DTYPES.values())
 
     def size(self, keys: list[str]) -> int:
         """How many weights these hold."""

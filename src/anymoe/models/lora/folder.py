@@ -1,12 +1,14 @@
 """Opens the folder that PEFT's `save_pretrained` wrote."""
 
 import importlib.util
+import os
 from typing import Any
 
 from anymoe.limits import open_safetensors
 from anymoe.models.checkpoint.folder import Folder, blaming
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+KEEP_WEIGHTS = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights` that leave the model's
 
 
 def check_lora(folder: Folder) -> dict[str, Any]:
@@ -20,6 +22,17 @@ def check_lora(folder: Folder) -> dict[str, Any]:
     if not importlib.util.find_spec("peft"):
         raise ImportError(f"{folder.source} is an adapter of PEFT's, which is not installed: pip install peft")
     return config
+
+
+def base_of(folder: Folder, arguments: dict[str, Any]) -> Folder:
+    """The model that an adapter was trained on. The revision and subfolder among `arguments` are the adapter's."""
+    saved, config = check_lora(folder), folder.name(CONFIG)
+    if not isinstance(name := saved.get("base_model_name_or_path"), str) or not name:
+        raise ValueError(f"base_model_name_or_path in {config} is {name!r}, but must name the model")
+    base = Folder(os.path.expanduser(name), arguments | {"subfolder": "", "revision": saved.get("revision")})
+    if not base.find("config.json"):
+        raise FileNotFoundError(f"{name}, which {config} names as its model, has no config.json")
+    return base
 
 
 def load_lora(model: Any, folder: Folder) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from anymoe.formats import Packed
-from anymoe.models.interface import on_anymoe, on_interface
+from anymoe.models.interface import on_anymoe, on_interface, transposed
 from anymoe.models.llama4 import SparseLlama4Experts
 from anymoe.nn.stacks import SHARDING, joined, rebound
 from anymoe.ops.experts.api import Adapter
@@ -19,11 +19,6 @@ _ONLY_OURS = (
     "which only anymoe runs; call anymoe.patch again, and leave out whatever replaces its forward, such as "
     "use_liger_kernel"
 )
-
-
-def transposed(experts: Any) -> bool:
-    """Whether transformers' module stores its stacks as [E,in,out]."""
-    return isinstance(experts, SparseLlama4Experts) or experts.is_transposed
 
 
 def forward(swapped: str, original: Method, self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from anymoe.formats import Packed
-from anymoe.models.interface import on_interface, projections
+from anymoe.models.interface import on_interface, projections, transposed
 from anymoe.models.llama4 import SparseLlama4Experts
 from anymoe.models.lora import dropout
-from anymoe.models.lora.forward import Method, transposed
+from anymoe.models.lora.folder import KEEP_WEIGHTS
+from anymoe.models.lora.forward import Method
 from anymoe.nn.adapters import MIXED, has_adapters
 from anymoe.nn.experts import Experts
 from anymoe.nn.linear import PackedLinear
@@ -20,7 +21,6 @@ from anymoe.nn.stacks import SHARDING, layout_of, shapes_of
 from anymoe.parallel.sharded import sharded_modules, shares_of
 
 STAND_IN = "_anymoe_stand_in"  # an empty buffer of packed experts, which follows the model's casts and so gives a dtype
-_KEEP_WEIGHTS = (True, False, "gaussian", "orthogonal", "eva")  # values of `init_lora_weights`
 
 
 def is_packed(model: nn.Module) -> bool:
@@ -106,9 +106,9 @@ def _check_packed(model: nn.Module, config: Any) -> bool:
         ):
             raise ValueError(f"peft_type is {kind}, but must be LORA to adapt packed weights")
         return False
-    if linears and config.init_lora_weights not in _KEEP_WEIGHTS:
+    if linears and config.init_lora_weights not in KEEP_WEIGHTS:
         got = f"init_lora_weights is {config.init_lora_weights!r}"
-        raise ValueError(f"{got}, but must be one of {_KEEP_WEIGHTS}, which leave packed weights as they are")
+        raise ValueError(f"{got}, but must be one of {KEEP_WEIGHTS}, which leave packed weights as they are")
     for option in ("layer_replication", *["kasa_config"] * linears):
         if getattr(config, option, None):
             raise ValueError(f"{option} is set, but must be None, since the model is packed")

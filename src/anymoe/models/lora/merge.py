@@ -5,8 +5,9 @@ from typing import Any
 from torch import nn
 
 from anymoe.formats import Packed
+from anymoe.models.interface import transposed
 from anymoe.models.known import change_class
-from anymoe.models.lora.forward import Method, transposed
+from anymoe.models.lora.forward import Method
 from anymoe.models.lora.inject import STAND_IN, is_packed, put_stack
 from anymoe.models.quantizer import Quantizer
 from anymoe.nn.linear import PackedLinear
