@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 from unittest import mock
@@ -174,13 +175,24 @@ def test_a_package_that_the_model_needs_is_one_clear_error(saved, monkeypatch):
     assert (result.exit_code, result.stderr) == (1, "error: it needs flash_attn\n")
 
 
-@pytest.mark.parametrize("flag", ["--device-map"])
-def test_torchrun_refuses_what_sharding_cannot_do(saved, monkeypatch, flag):
+def test_a_second_interrupt_is_left_to_the_system(saved, monkeypatch):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        generate(saved[0], " ")
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        monkeypatch.setattr(prompt, "answer", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        assert generate(saved[0], "w1").exit_code == 130
+        assert signal.getsignal(signal.SIGINT) == signal.SIG_DFL
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
+def test_torchrun_refuses_a_device_map(saved, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("RANK", "1")
-    result = generate(saved[0], "w1", flag, __file__)
+    result = generate(saved[0], "w1", "--device-map", "auto")
     assert result.exit_code == 1
-    assert result.stderr.startswith(f"error on rank 1: {flag} is given")
+    assert result.stderr.startswith("error on rank 1: --device-map is given")
 
 
 def test_stops_at_the_tokenizers_end_token_too(saved, tmp_path):

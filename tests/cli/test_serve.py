@@ -1,6 +1,7 @@
 """The API, on a tiny model. tests/models/server has the families' answers."""
 
 import json
+import signal
 import socket
 import sys
 import threading
@@ -347,7 +348,9 @@ def test_a_server_that_shuts_down_tells_its_clients(folder, monkeypatch):
     monkeypatch.setattr(serving, "_GRACE", 0)
     with running(server := serving.build(Source(folder, graphs=False))) as client:
         stream = client.chat.completions.create(model=folder, messages=HELLO, stream=True)
-        server.should_exit = True
+        usual = signal.getsignal(signal.SIGINT)
+        server.handle_exit(signal.SIGINT, None)
+        assert signal.signal(signal.SIGINT, usual) == signal.SIG_DFL  # for a second Ctrl-C
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)
 

@@ -3,13 +3,11 @@
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from anymoe.cli.options import Adapters, Model, TrustRemoteCode, one_line_errors
-
-Format = Literal["nvfp4", "mxfp4", "int4", "fp8_block", "mxfp8"]
+from anymoe.cli.options import Adapters, Format, Model, TrustRemoteCode, one_line_errors
 
 
 def export(

@@ -5,7 +5,16 @@ from typing import Annotated
 
 import typer
 
-from anymoe.cli.options import Adapters, CudaGraphs, DeviceMap, Model, Quantize, TrustRemoteCode, one_line_errors
+from anymoe.cli.options import (
+    Adapters,
+    CudaGraphs,
+    DeviceMap,
+    Model,
+    Quantize,
+    TrustRemoteCode,
+    one_line_errors,
+    second_interrupt_kills,
+)
 
 
 def _finite(value: float | None) -> float | None:
@@ -20,6 +29,7 @@ def _text(value: str | None) -> str | None:
     return value
 
 
+@second_interrupt_kills()
 def generate(
     model: Model,
     prompt: Annotated[

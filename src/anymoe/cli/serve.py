@@ -7,9 +7,19 @@ from typing import Annotated
 
 import typer
 
-from anymoe.cli.options import Adapters, CudaGraphs, DeviceMap, Model, Quantize, TrustRemoteCode, one_line_errors
+from anymoe.cli.options import (
+    Adapters,
+    CudaGraphs,
+    DeviceMap,
+    Model,
+    Quantize,
+    TrustRemoteCode,
+    one_line_errors,
+    second_interrupt_kills,
+)
 
 
+@second_interrupt_kills()
 def serve(
     model: Model,
     host: Annotated[

@@ -39,7 +39,7 @@ def _with_act_fn(module: Any, **options: Any) -> Activation | None:
     return _activation(function, **options) if function else None
 
 
-# Classes with a gate of their own. By name, since most are absent from some release or other.
+# Classes with a gate of their own. By name, which spares importing each family.
 _GATES: dict[str, Callable[[Any], Activation | None]] = {
     "BeamExperts": _with_act_fn,
     "DeepseekV4Experts": lambda m: _with_act_fn(m, limit=m.limit),

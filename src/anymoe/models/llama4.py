@@ -1,12 +1,12 @@
 """Llama 4 is outside the experts interface: transformers runs every token through every expert, mostly times zero."""
 
-from types import MethodType
 from typing import Any
 
 from torch import Tensor
 
 from anymoe.models.gates import plain_gate
 from anymoe.models.interface import PRECISION
+from anymoe.models.known import change_class
 from anymoe.models.private import Llama4TextExperts, Llama4TextMoe
 from anymoe.nn.stacks import DESCRIBERS, Layout, run_experts
 from anymoe.private.accelerate import OLD_FORWARD
@@ -45,17 +45,10 @@ def replaceable(block: Any) -> bool:
     """Whether this is a Llama 4 block whose code nothing but accelerate or we have altered."""
     if type(block) is not Llama4TextMoe or type(experts_of(block)) is not Llama4TextExperts:
         return type(block) is SparseLlama4Moe
-    return all("forward" not in vars(module) or _dispatched(module) for module in (block, experts_of(block)))
+    return all("forward" not in vars(module) or OLD_FORWARD in vars(module) for module in (block, experts_of(block)))
 
 
 def replace(block: Any) -> None:
-    """Change the classes rather than the objects, so that parameters, hooks and state-dict keys all stay."""
-    for module, sparse in ((block, SparseLlama4Moe), (experts_of(block), SparseLlama4Experts)):
-        module.__class__ = sparse
-        if _dispatched(module):
-            setattr(module, OLD_FORWARD, MethodType(sparse.forward, module))
-
-
-def _dispatched(module: Any) -> bool:
-    """Whether a `device_map` has wrapped the module's forward, keeping the method that it found."""
-    return OLD_FORWARD in vars(module)
+    if type(block) is not SparseLlama4Moe:
+        change_class(block, SparseLlama4Moe)
+        change_class(experts_of(block), SparseLlama4Experts)

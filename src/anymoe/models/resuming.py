@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from anymoe.models import private
 from anymoe.models.checkpoint.load import load
 from anymoe.models.lora.folder import WEIGHTS
 from anymoe.models.lora.inject import is_packed
+from anymoe.models.overriding import replaced
 from anymoe.nn.adapters import MIXED, USE_PEFT, Adapter, has_adapters
 from anymoe.nn.stacks import SHARDING, layout_of
 from anymoe.private import checked_name, wraps
@@ -65,8 +66,7 @@ def _check_trainer(trainer: Any) -> None:
             raise ValueError(f"the model is packed, but anymoe.load did not open its reference model: {USE_PEFT}")
 
 
-@contextlib.contextmanager
-def _restoring(trainer: Any, folder: str) -> Iterator[None]:
+def _restoring(trainer: Any, folder: str) -> contextlib.AbstractContextManager[None]:
     """Trainer saves experts under the names of the original checkpoint, but looks for them under the model's."""
     model, name = trainer.model, checked_name(private.TRAINER_AFTER_LOAD)
     experts, report = _whole_experts(model), getattr(trainer, name)
@@ -77,8 +77,4 @@ def _restoring(trainer: Any, folder: str) -> Iterator[None]:
         else:
             report(result)
 
-    setattr(trainer, name, restore)
-    try:
-        yield
-    finally:
-        delattr(trainer, name)
+    return replaced(trainer, **{name: restore})

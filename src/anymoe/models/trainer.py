@@ -5,7 +5,6 @@ Trainer saves on one rank, and loads that rank's optimizer on all. For any other
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ from typing import Any
 from transformers import GenerationMixin, PreTrainedModel
 
 from anymoe.models import private
-from anymoe.models.checkpoint.save import check_savable, save_whole
+from anymoe.models.checkpoint.save import check_savable
+from anymoe.models.overriding import with_defaults
 from anymoe.models.trainer_saves import follow_saves
 from anymoe.nn.experts import own_draws
 from anymoe.nn.stacks import SHARDING
@@ -28,7 +28,7 @@ Method = Callable[..., Any]
 
 @functools.cache
 def follow_transformers() -> None:
-    _follow_models()
+    _follow_initializing()
     _follow_trainer()
     follow_saves()
 
@@ -44,14 +44,7 @@ def _saved(model: Any) -> dict[str, Any]:
         return model.state_dict()
 
 
-def _follow_models() -> None:
-    @wraps("transformers:PreTrainedModel.save_pretrained")
-    def save_pretrained(original: Method, self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        if not (sharded_modules(self) and _saves_itself(self)):
-            return original(self, *args, **kwargs)
-        names = list(inspect.signature(original).parameters)[1:]
-        return save_whole(original, self, **dict(zip(names, args, strict=False)), **kwargs)
-
+def _follow_initializing() -> None:
     @wraps(private.INITIALIZE_WEIGHTS)
     def initialize(original: Method, self: PreTrainedModel, module: Any, *args: Any, **kwargs: Any) -> Any:
         with own_draws(module.down_proj) if hasattr(module, SHARDING) else contextlib.nullcontext():
@@ -103,10 +96,12 @@ def _follow_trainer() -> None:
     def save_model(original: Method, self: Any, output_dir: str | None = None, _internal_call: bool = False) -> None:
         model, writes = self.model, self.args.should_save
         if _saves_itself(model):  # Trainer resumes only from weights under the model's own names
-            given = _given(model, "save_pretrained", save_original_format=not _internal_call)
+            given = with_defaults(model, "save_pretrained", save_original_format=not _internal_call)
         else:
             meet_for(model, "save_model")
-            given = _given(self, checked_name(private.TRAINER_SAVE), state_dict=gather_whole(_saved(model), writes))
+            given = with_defaults(
+                self, checked_name(private.TRAINER_SAVE), state_dict=gather_whole(_saved(model), writes)
+            )
         with given:
             if _saves_itself(model) and not writes:
                 model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
@@ -139,16 +134,5 @@ def _own_batches(model: Any) -> Iterator[None]:
     with own_tokens(model), contextlib.ExitStack() as stack:
         for module in model.modules():
             if isinstance(module, GenerationMixin) and sharded_modules(module):
-                stack.enter_context(_given(module, "generate", synced_gpus=True))
+                stack.enter_context(with_defaults(module, "generate", synced_gpus=True))
         yield
-
-
-@contextlib.contextmanager
-def _given(owner: Any, name: str, **defaults: Any) -> Iterator[None]:
-    """Within it, a method of this one object has other defaults."""
-    own = vars(owner).get(name)
-    setattr(owner, name, functools.partial(getattr(owner, name), **defaults))
-    try:
-        yield
-    finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)

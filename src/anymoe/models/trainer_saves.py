@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from anymoe.models import private
+from anymoe.models.overriding import replaced
 from anymoe.parallel.accelerator import meet_everyone
 from anymoe.parallel.journal import discard
 from anymoe.parallel.sharded import sharded_modules
@@ -41,11 +42,8 @@ def follow_saves() -> None:
             _drop_old(folder)
             folder.rename(_hidden(folder))
         meet_everyone("Trainer's checkpoint")
-        state.save_to_json = write_state
-        try:
+        with replaced(state, save_to_json=write_state):
             original(self, model, trial, *args, **kwargs)
-        finally:
-            del state.save_to_json
         if not writes:
             self.accelerator.wait_for_everyone()
 

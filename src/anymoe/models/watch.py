@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import Cache, GenerationMixin, PreTrainedModel
 
+from anymoe.models.overriding import replaced
 from anymoe.models.routers import Formula, formula_of
 
 
@@ -43,17 +44,9 @@ class _Override:
         raise RuntimeError("the model is inside record_routing or replay_routing, but must be outside to be copied")
 
 
-@contextlib.contextmanager
-def overridden(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+def overridden(owner: Any, name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
     """Has `function(original, ...)` take the calls. A hook would miss PEFT's, which calls `forward` itself."""
-    own = vars(owner)
-    before = {name: own[name]} if name in own else {}
-    own[name] = _Override(function, getattr(owner, name))
-    try:
-        yield
-    finally:
-        del own[name]
-        own.update(before)
+    return replaced(owner, **{name: _Override(function, getattr(owner, name))})
 
 
 def eagerly() -> Any:

@@ -30,7 +30,7 @@ MODELS = {
     "mixtral": {"sliding_window": 70},
     "granitemoe": MULTIPLIERS | {"attention_multiplier": 0.1},
     "glm4_moe": {"use_qk_norm": True, "attention_bias": True, "first_k_dense_replace": 1, "num_attention_heads": 6},
-    "olmoe": {},
+    "olmoe": {"sliding_window": 40},  # which only its cache heeds
 }
 SAMPLE = Sampling(1.5, 20, 0.95, 0.01, 1.2)
 

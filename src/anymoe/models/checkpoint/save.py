@@ -16,10 +16,11 @@ from transformers.utils.hub import convert_file_size_to_int
 
 from anymoe.formats import Packed
 from anymoe.models.export.gather import packed_modules, units
-from anymoe.models.export.layout import UNCONVERTED, replaced
+from anymoe.models.export.layout import UNCONVERTED
 from anymoe.models.export.packed import PackedLayout
 from anymoe.models.export.schemes import State
 from anymoe.models.export.shards import write_shards
+from anymoe.models.overriding import replaced
 from anymoe.models.private import CONVERSIONS, HAS_PEFT, revert_weight_conversion
 from anymoe.models.quantizer import Quantizer
 from anymoe.parallel.accelerator import meet_for
@@ -33,17 +34,15 @@ _FILE_BYTES = 2**30  # smaller stacks share a file
 
 
 def follow_saving() -> None:
-    """For packed models that are not sharded. `trainer.py` sends those that are to `save_whole` too."""
-
     @wraps("transformers:PreTrainedModel.save_pretrained")
     def save_pretrained(original: Callable[..., None], self: PreTrainedModel, *args: Any, **kwargs: Any) -> None:
         packed, quantizer = packed_modules(self), getattr(self, "hf_quantizer", None)
         if not packed and isinstance(quantizer, Quantizer):  # merging has decoded all
             quantizer.leave(self)
-        if not packed or getattr(self, HAS_PEFT, False) or sharded_modules(self):
+        if not (packed or sharded_modules(self)) or getattr(self, HAS_PEFT, False):
             return original(self, *args, **kwargs)
         kwargs |= zip(list(inspect.signature(original).parameters)[1:], args, strict=False)
-        return save_whole(original, self, **kwargs)
+        return _save_whole(original, self, **kwargs)
 
 
 def check_savable(model: PreTrainedModel) -> None:
@@ -56,7 +55,7 @@ def check_savable(model: PreTrainedModel) -> None:
         )
 
 
-def save_whole(
+def _save_whole(
     save_pretrained: Callable[..., None],
     model: PreTrainedModel,
     save_directory: str | os.PathLike[str],

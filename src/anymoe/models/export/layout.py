@@ -1,6 +1,5 @@
 """Gives a model's weights the names that its family's checkpoints have, and keeps count for the config."""
 
-import contextlib
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 from anymoe.formats import Packed
 from anymoe.models.export.schemes import Scheme, State, declare, exact_schemes, stored
 from anymoe.models.interface import projections
+from anymoe.models.overriding import replaced
 from anymoe.models.patch import find_experts
 from anymoe.models.private import CONVERSIONS, revert_weight_conversion
 
@@ -18,19 +18,6 @@ UNCONVERTED = (AttributeError, KeyError, RuntimeError, ValueError)  # from a con
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "up_proj": ("up_proj",), "down_proj": ("down_proj",)}
 _GRANITE = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # the engines load Granite as they do Mixtral
 _GPT_OSS = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Within it, this one object has other attributes."""
-    held = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(held)
 
 
 def each_expert(stack: Packed) -> Iterator[Packed]:

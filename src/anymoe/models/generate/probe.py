@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from anymoe.models.generate.cuda_graph import input_device
 from anymoe.models.generate.paged import Unfit
+from anymoe.models.overriding import replaced
+from anymoe.models.private import ATTENTION_IMPLEMENTATION
 from anymoe.nn.stacks import layout_of
 
 LENGTH = 16
@@ -76,3 +79,24 @@ def check_rope(model: Any) -> None:
         for kind in ("dynamic", "longrope"):
             if kind in str(getattr(module, "rope_type", "")):
                 raise Unfit(f"its rope is of the type {kind}")
+
+
+def is_stock(model: Any) -> bool:
+    """Whether its code is transformers'. A checkpoint's own may differ a little from its family's."""
+    return type(model).__module__.startswith("transformers.models.")
+
+
+def drop_unused_window(model: Any) -> None:
+    """transformers' cache keeps to a config's `sliding_window` even where the model's masks do not, as OLMoE's."""
+    config = model.config.get_text_config(decoder=True)
+    if not getattr(config, "sliding_window", None) or getattr(config, "layer_types", None):
+        return
+    if is_stock(model) and getattr(config, ATTENTION_IMPLEMENTATION) in ("sdpa", "eager"):  # the window is in the mask
+        ids = torch.tensor([probe_ids(model)], device=input_device(model))
+
+        def logits(window: int) -> Tensor:
+            with replaced(config, sliding_window=window):
+                return model(input_ids=ids, use_cache=False).logits
+
+        if logits(2).equal(logits(LENGTH)):
+            config.sliding_window = None

@@ -14,7 +14,7 @@ from anymoe.models.generate.decoder import Decoder
 from anymoe.models.generate.fused import FAMILIES, Fused
 from anymoe.models.generate.job import Runner
 from anymoe.models.generate.paged import PAGE, CacheLayer, Forward, Unfit, empty_cache, own_forward
-from anymoe.models.generate.probe import LENGTH, Choices, check_rope, compare, probe_ids
+from anymoe.models.generate.probe import LENGTH, Choices, check_rope, compare, drop_unused_window, is_stock, probe_ids
 from anymoe.models.generate.schedule import RESERVED
 from anymoe.models.generate.step import Limits, Part, Step
 from anymoe.models.private import group_layers_by_attn_type
@@ -23,9 +23,16 @@ _MOST_CACHED = 2**22  # tokens, unless the context is longer
 _LEAST_CACHED = 8192  # likewise, unless it is shorter. One answer at a time needs less memory beside its cache
 _CPU_BYTES = 2**32  # of a cache, unless one context needs more
 # Rules of transformers' `generate` that the sampler lacks, each with the value that turns it off.
-_IGNORED: dict[str, Any] = dict.fromkeys(["no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "min_length"], 0)
-_IGNORED |= dict.fromkeys(["min_new_tokens", "begin_suppress_tokens", "epsilon_cutoff", "eta_cutoff"], 0) | {
-    "typical_p": 1
+_IGNORED = {
+    "bad_words_ids": 0,
+    "begin_suppress_tokens": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "sequence_bias": 0,
+    "typical_p": 1,
 }
 
 
@@ -50,6 +57,7 @@ def open_runner(
         name for name, off in _IGNORED.items() if (getattr(model.generation_config, name, None) or off) != off
     ]:
         say(f"The generation config's {', '.join(ignored)} will not be applied.")
+    drop_unused_window(model)
     try:
         forward, cache = _paged(model, group, say)
         device = model.get_input_embeddings().weight.device
@@ -115,8 +123,7 @@ def _paged(model: Any, group: dist.ProcessGroup | None, say: Any) -> tuple[Forwa
             raise Unfit(f"{type(error).__name__}: {error}") from error
         return forward
 
-    stock = type(model).__module__.startswith("transformers.models.")  # a checkpoint's own code may differ a little
-    if stock and model.config.model_type in FAMILIES and len(devices_of(model)) == 1:
+    if is_stock(model) and model.config.model_type in FAMILIES and len(devices_of(model)) == 1:
         try:
             return tried(lambda: Fused(model)), cache
         except Unfit as reason:

@@ -3,11 +3,13 @@
 import asyncio
 import gc
 import json
+import signal
 import socket
 import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -94,6 +96,11 @@ def serve(engine: Engine, preparer: Preparer, key: str | None) -> uvicorn.Server
         return {"status": "ok"}
 
     class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            """At a second Ctrl-C uvicorn would cancel every task, with a traceback for each."""
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            super().handle_exit(sig, frame)
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             """Answers that outlast the grace end with an error, where uvicorn would cut them off."""
             asyncio.get_running_loop().call_later(_GRACE, engine.interrupt)
