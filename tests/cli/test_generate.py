@@ -242,6 +242,7 @@ def test_torchrun_shards_packed_experts_and_prints_one_answer(saved, ranks):
         (None, "{folder}/absent", "neither a folder nor a hub name"),
         (None, "not a name", "neither a folder nor a hub name"),
         (None, "{folder}", "no config.json"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "{folder}", "the folder as --adapters"),
         (
             lambda folder: (save_model(folder, "llama"), save_tokenizer(folder, None)),
             "{folder}",

@@ -52,7 +52,7 @@ def list_entries(
     Of a tensor that is in several files, the last counts, as it does for transformers. `index` must agree.
     """
     entries: dict[str, Entry] = {}
-    repeated = {}
+    repeated: dict[str, str] = {}
     for listed in [_open(path, room) for path in paths]:
         own = {entry.key: entry for entry in listed}
         repeated |= {key: own[key].path for key in sorted(entries.keys() & own.keys())}

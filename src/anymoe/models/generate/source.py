@@ -16,7 +16,7 @@ from anymoe.models.checkpoint.config import read_config
 from anymoe.models.checkpoint.folder import Folder, blaming
 from anymoe.models.checkpoint.load import load
 from anymoe.models.checkpoint.tokenizer import check_tokenizer
-from anymoe.models.lora.folder import check_lora, load_lora
+from anymoe.models.lora.folder import CONFIG, check_lora, load_lora
 from anymoe.nn.adapters import load_adapters, open_adapters
 
 _DEVICE_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
@@ -36,7 +36,11 @@ class Source:
     graphs: bool = True
 
     def config(self) -> PreTrainedConfig:
-        return read_config(Folder(os.path.expanduser(self.name), {}), {"trust_remote_code": self.trust_remote_code})
+        folder = Folder(os.path.expanduser(self.name), {})
+        if (saved := folder.read(CONFIG)) is not None and not folder.find("config.json"):
+            base = saved.get("base_model_name_or_path") or "their model"
+            raise ValueError(f"{self.name} holds only adapters: give {base} as MODEL, and the folder as --adapters")
+        return read_config(folder, {"trust_remote_code": self.trust_remote_code})
 
     def tokenizer(self) -> Any:
         folder = Folder(os.path.expanduser(self.name), {})
