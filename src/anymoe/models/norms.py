@@ -18,7 +18,6 @@ from anymoe.ops.norm import WIDEST, rms_norm
 
 class _Formula(NamedTuple):
     methods: dict[str, str]  # their statements, by name
-    eps: str  # the attribute that holds it
     promotes: bool  # whether a weight of another dtype decides the result's
 
 
@@ -27,23 +26,15 @@ hidden_states = hidden_states.to(torch.float32)
 variance = hidden_states.pow(2).mean(-1, keepdim=True)
 hidden_states = hidden_states * torch.rsqrt(variance + self.variance_epsilon)
 return """
+_LLAMA_4 = {
+    "forward": "output = self._norm(x.float()).type_as(x)\nreturn output * self.weight",
+    "_norm": "return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)",
+}
 _FORMULAS = [
-    _Formula({"forward": _UNIT + result}, "variance_epsilon", promotes)
-    for result, promotes in (
-        ("self.weight * hidden_states.to(input_dtype)", True),  # Llama
-        ("(self.weight * hidden_states).to(input_dtype)", False),  # gpt-oss
-        ("(self.weight.to(torch.float32) * hidden_states).to(input_dtype)", False),  # Nemotron-H
-    )
-] + [
-    _Formula(  # Llama 4
-        {
-            "forward": "output = self._norm(x.float()).type_as(x)\nreturn output * self.weight",
-            "_norm": f"return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.{eps})",
-        },
-        eps,
-        True,
-    )
-    for eps in ("eps", "variance_epsilon")
+    _Formula({"forward": _UNIT + "self.weight * hidden_states.to(input_dtype)"}, True),  # Llama
+    _Formula({"forward": _UNIT + "(self.weight * hidden_states).to(input_dtype)"}, False),  # gpt-oss
+    _Formula({"forward": _UNIT + "(self.weight.to(torch.float32) * hidden_states).to(input_dtype)"}, False),  # Nemotron
+    _Formula(_LLAMA_4, True),
 ]
 
 
@@ -51,9 +42,9 @@ class _Fused(nn.Module):
     """Goes before a known class among a norm's bases."""
 
     _stock: Any
-    _eps_name: str
     _promotes: bool
     weight: Tensor
+    variance_epsilon: float
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         weight = self.weight
@@ -62,7 +53,7 @@ class _Fused(nn.Module):
         x = args[0]
         if self._promotes and x.dtype != weight.dtype:
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
-        return rms_norm(x, weight, getattr(self, self._eps_name))
+        return rms_norm(x, weight, self.variance_epsilon)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Pickle could not find a class that was made at run time."""
@@ -81,14 +72,14 @@ def _fused_class(stock: type) -> type | None:
     for formula in _FORMULAS:
         codes = [getattr(getattr(stock, name, None), "__code__", None) for name in formula.methods]
         if list(map(statements, codes)) == list(formula.methods.values()):
-            return _subclass(stock, formula.eps, formula.promotes)
+            return _subclass(stock, formula.promotes)
     return None
 
 
 @functools.cache
-def _subclass(stock: type, eps: str, promotes: bool) -> type:
+def _subclass(stock: type, promotes: bool) -> type:
     """Under the same name, by which transformers initialises weights."""
-    return type(stock.__name__, (_Fused, stock), {"_stock": stock, "_eps_name": eps, "_promotes": promotes})
+    return type(stock.__name__, (_Fused, stock), {"_stock": stock, "_promotes": promotes})
 
 
 def _blank(stock: type) -> nn.Module:

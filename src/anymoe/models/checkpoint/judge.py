@@ -42,7 +42,7 @@ class Judge:
             check_generation_config(folder)
         self._cut = _is_cut(folder, config, arguments)
         self._named = getattr(config, "transformers_weights", None)
-        self._extra = getattr(type(config), "extra_files", ())
+        self._extra = type(config).extra_files
 
     @without_gc()
     def check_before_download(self, by_parts: bool) -> None:

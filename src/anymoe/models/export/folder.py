@@ -62,9 +62,8 @@ def _files(root: Path, patterns: list[str]) -> dict[Path, Path]:
 def _root(folder: Folder, patterns: list[str]) -> Path:
     if folder.local:
         return Path(folder.source)
-    return Path(
-        snapshot_download(folder.source, revision=folder.hub_arguments.get("revision"), allow_patterns=patterns)
-    )
+    revision = folder.hub_arguments.get("revision")
+    return Path(snapshot_download(folder.source, revision=revision, allow_patterns=patterns))
 
 
 def copy_companions(model: Folder, adapters: list[Folder], stage: Path) -> bool:
