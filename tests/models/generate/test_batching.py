@@ -1,6 +1,7 @@
 """An answer in a batch is what the model's own forward pass gives for it alone."""
 
 import copy
+import os
 import random
 from types import SimpleNamespace
 from unittest import mock
@@ -100,6 +101,13 @@ def test_rules_of_the_generation_config_that_are_not_applied_are_named(build, se
     (model := build()).generation_config.update(no_repeat_ngram_size=3, min_length=0, typical_p=1.0)
     serve(model, graphs=False)
     assert capsys.readouterr().err == "The generation config's no_repeat_ngram_size will not be applied.\n"
+
+
+def test_nccl_may_still_run_beside_graphs(build, serve):
+    with mock.patch.dict(os.environ, WORLD_SIZE="2"):
+        os.environ.pop("NCCL_GRAPH_MIXING_SUPPORT", None)
+        assert type(serve(build(), graphs=False)) is Batcher
+        assert "NCCL_GRAPH_MIXING_SUPPORT" not in os.environ
 
 
 def test_a_layer_that_differs_from_the_fused_one_runs_itself(build, serve, capsys):

@@ -31,7 +31,10 @@ class Turn(NamedTuple):
 
 class Schedule:
     def __init__(self, pages: int, requests: int) -> None:
-        settings = ContinuousBatchingConfig(page_size=PAGE, num_sectors=pages, max_batch_tokens=1)
+        # Its default would turn off, for the whole process, what lets NCCL run both inside graphs and beside them.
+        settings = ContinuousBatchingConfig(
+            page_size=PAGE, num_sectors=pages, max_batch_tokens=1, disable_nccl_graph_mixing=False
+        )
         meta, config = torch.device("meta"), PreTrainedConfig.from_dict({"num_hidden_layers": 1})
         shapes = {0: [(torch.Size((1, 1, 1, 1)), torch.float16, meta)] * 2}
         self._cache = cache = PagedAttentionCache(config, settings, meta, shapes)
