@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import reference
+from anymoe.fp8 import quantize_rows
 from anymoe.parallel import check, shard_experts
 
 H = 64
@@ -47,8 +48,8 @@ def choices(tokens, top_k, experts, device, dtype=torch.float32):
 
 def rounded_to_fp8(x):
     """Tokens that lose nothing by travelling in FP8."""
-    scale = x.float().abs().amax(1, keepdim=True) / 448
-    return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+    values, scales = quantize_rows(x)  # a scale that was off by one bit would break ties the other way
+    return (values.float() * scales[:, None]).to(x.dtype)
 
 
 def step(module, x, ids, weights, upstream, call=None):

@@ -28,6 +28,9 @@ class Kernel:
         self.name, self.ahead = source.fn.__name__, threading.current_thread() is not threading.main_thread()
         self.constants = [parameter.is_constexpr for parameter in source.fn.params]
 
+    def __getitem__(self, grid):
+        """There is nothing to load."""
+
     def launch_metadata(self, *_):
         return None
 

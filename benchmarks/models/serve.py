@@ -3,8 +3,8 @@
     python benchmarks/models/serve.py anymoe vllm --out serve.json [--model gpt-oss-20b]
 
 Both start side by side, each in a process of its own with a cache of the same size, and then take turns at each load
-with the same prompts. Ours streams text to a client in a third process. vLLM is called directly and makes no text,
-which favours it. Rates count the new tokens over the whole time, prompts included.
+with the same prompts. Ours streams text to a client in a third process. vLLM's engine is stepped in its caller's
+process, with no HTTP and no text. Rates count the new tokens over the whole time, prompts included.
 """
 
 import argparse
@@ -110,6 +110,7 @@ def serve_vllm(args, pipe):
     """With the batch sizes that its own server takes on an H100, and fewer sizes of graphs."""
     sys.path[:0] = args.vllm_path
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the processes that it starts
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # its engine steps in this process
     from transformers import GptOssConfig, Qwen3MoeConfig
     from vllm import LLM, SamplingParams
 

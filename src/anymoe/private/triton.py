@@ -34,6 +34,7 @@ def build_launcher(compiled: Any) -> None:
 
 def entry_point(compiled: Any) -> tuple[Any, tuple[Any, ...]]:
     """`run, fixed`, for `run(x, y, z, stream, *fixed, *arguments)`. It loads the kernel, and will call no hooks."""
+    compiled[1, 1, 1]  # unlike `run`, this loads it again after a failure, as for want of memory
     return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 

@@ -7,6 +7,7 @@ import pkgutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from anymoe.kernels.device import assume_target
 from anymoe.kernels.gemm import hopper
 from anymoe.ops import backend
 from anymoe.ops.backend import Step
+from anymoe.private.triton import entry_point
 from anymoe.shapes import Shape
 from anymoe.targets import TARGETS
 from calls import LAYOUTS, experts_call, replace, with_layouts
@@ -332,6 +334,23 @@ def test_exactly_the_variants_of_a_step_are_compiled_side_by_side_in_its_forward
 
 def test_a_variant_that_fails_ahead_is_compiled_at_its_launch():
     assert run(two_steps, {}, True) == ({(False, True), (False, False)}, run(two_steps, {})[1])
+
+
+def loaded_at_the_second_try():
+    from anymoe.kernels.routing.combine import combine_kernel
+
+    triton.runtime.driver.set_active(driver := stand_in.Driver(TARGETS["sm_90"]))
+    driver.launcher_cls = driver.unload_module = mock.Mock()
+    driver.load_binary = mock.Mock(side_effect=[RuntimeError("out of memory"), ("module", "function", 0, 0, 1024)])
+    rows, index = torch.empty(1, 16), torch.empty(1, 1, dtype=torch.int32)
+    kernel = combine_kernel.warmup(rows, index, None, rows, 1, 1, 16, 16, 1, True, 1, 16, grid=(1,))
+    with pytest.raises(RuntimeError, match="out of memory"):
+        entry_point(kernel)
+    return entry_point(kernel)[1][0]
+
+
+def test_a_kernel_that_found_no_memory_to_load_in_is_loaded_later():
+    assert run(loaded_at_the_second_try) == "function"
 
 
 def test_a_caller_may_compile_in_threads_too():
