@@ -10,47 +10,56 @@ import matplotlib.pyplot as plt
 import torch
 
 DATA, DOCS = Path(__file__).parents[1] / "data", Path(__file__).parents[2] / "docs"
-COLOURS = {
-    "anymoe FP8": "#7fb2e5",
-    "anymoe": "#1160b0",
-    "SonicMoE": "#e08a1e",
-    "torch.compile": "#5f6b76",
-    "Liger": "#98a2ab",
-    "transformers grouped_mm": "#c3c9cf",
-    "transformers batched_mm": "#c3c9cf",
-}
+OURS, PEER, OTHER = "#1160b0", "#e08a1e", "#98a2ab"
 
 
-def bars(axes, title, times, digits):
-    names = sorted(times, key=times.get, reverse=True)
-    labels = ["transformers" if name.startswith("transformers") else name for name in names]
-    drawn = axes.barh(labels, [times[name] for name in names], color=[COLOURS[name] for name in names])
-    axes.bar_label(drawn, fmt=f"%.{digits}f", padding=3)
-    axes.set_title(title, loc="left", fontsize=10)
-    axes.margins(x=0.16)
+def figures(name):
+    return json.loads((DATA / f"{name}.json").read_text())
+
+
+def bars(axes, title, values, digits=0):
+    """`values` has anymoe first, and then its best peer."""
+    drawn = axes.barh(list(values), list(values.values()), color=[OURS, PEER, OTHER][: len(values)])
+    axes.bar_label(drawn, fmt=f"{{:,.{digits}f}}", padding=3)
+    axes.set_title(title, loc="left", fontsize=9.5)
+    axes.invert_yaxis()
+    axes.margins(x=0.18)
     axes.set_xticks([])
     axes.tick_params(left=False)
     axes.spines[:].set_visible(False)
 
 
 def speed():
-    report = json.loads((DATA / "speed.json").read_text())
-    figure, (top, bottom) = plt.subplots(2, 3, figsize=(11, 3.7), height_ratios=(3, 1), layout="constrained")
-    for axes, model in zip(top, ("qwen3-30b", "deepseek-v3-ep8", "mixtral"), strict=True):
-        times = {name: row["step_ms"] for name, row in report["training"][model].items() if name in COLOURS}
-        bars(axes, f"Training step, {model}, ms", times, 1)
-    for axes, (tokens, rows) in zip(bottom, report["decoding"].items(), strict=True):
-        times = {name: 1e3 * row["decode_ms"] for name, row in rows.items()}
-        better = min(times.keys() - {"anymoe"}, key=times.get)
-        bars(axes, f"Decoding qwen3-30b, batch {tokens}, µs", {name: times[name] for name in ("anymoe", better)}, 0)
-    figure.suptitle(f"Routed experts on one {report['device']}, bf16 unless marked. Shorter is faster.", fontsize=11)
-    figure.savefig(DOCS / "speed.png", dpi=110)
+    figure = plt.figure(figsize=(11, 3.3), layout="constrained")
+    upper, lower = figure.subfigures(2)
+    upper.suptitle("Training Qwen3-30B-A3B, ms a step. Shorter is faster.", x=0.01, ha="left", weight="bold")
+    lower.suptitle("Serving it with NVFP4 experts, on an H100.", x=0.01, ha="left", weight="bold")
+    (experts, model, lora), (one, many, layer) = upper.subplots(1, 3), lower.subplots(1, 3)
+
+    rows = figures("speed")["training"]["qwen3-30b"]
+    steps = {name: rows[name]["step_ms"] for name in ("anymoe", "SonicMoE", "torch.compile")}
+    bars(experts, "One layer's experts, H200", steps, 1)
+    rows = figures("model")["rows"]
+    bars(model, "The model at 4 layers, H200", {name: rows[name]["step_ms"] for name in ("anymoe", "transformers")})
+    rows = figures("lora")["tokens"]["8192"]["step_ms"]
+    bars(lora, "LoRA through PEFT at 12 layers, H100", {"anymoe": rows["bf16"], "transformers": rows["PEFT"]})
+
+    for axes, load, title in ((one, "1 greedy", "One request"), (many, "64 greedy", "64 requests")):
+        rows = figures("serve")["results"][load]
+        rates = {name: rows[name.lower()][0]["tokens_per_second"] for name in ("anymoe", "vLLM")}
+        bars(axes, f"{title}, tokens/s: longer is faster", rates)
+    rows = {(row["case"], row["tokens"]): row["microseconds"] for row in figures("packed")["rows"]}
+    times = rows["qwen3-30b:nvfp4", 256]
+    bars(
+        layer, "One layer, 256 tokens, µs: shorter is faster", {"anymoe": times["packed"], "Humming": times["humming"]}
+    )
+    figure.savefig(DOCS / "speed.png", dpi=100)
 
 
 def quality():
-    report = json.loads((DATA / "fp8_quality.json").read_text())
+    report = figures("fp8_quality")
     figure, (whole, late) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    for name, colour, style in (("bf16", COLOURS["anymoe"], "-"), ("fp8", COLOURS["SonicMoE"], "--")):
+    for name, colour, style in (("bf16", OURS, "-"), ("fp8", PEER, "--")):
         curve = torch.tensor(report[name]["curve"])
         whole.plot(curve, style, color=colour, linewidth=1, label=name.replace("fp8", "FP8"))
         smooth = curve.unfold(0, 20, 1).mean(1)[-200:]

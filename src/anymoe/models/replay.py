@@ -68,8 +68,8 @@ def _refuse_other_checkpoints() -> None:
     """Their recomputation would choose its own experts."""
     if not forward_gradients() and not torch.is_inference_mode_enabled():  # as in a reentrant one's first pass
         raise RuntimeError(
-            "a router runs in a checkpoint that cannot be replayed: it must be one of gradient_checkpointing_enable "
-            "or of checkpoint_wrapper, inside the model"
+            "a router runs in a checkpoint that cannot be replayed: it must be one of transformers' own or of "
+            "checkpoint_wrapper, inside the model"
         )
     # The other kind counts saved tensors, and will miss this one even if routers are frozen.
     if torch.is_grad_enabled():
@@ -81,7 +81,7 @@ class _Replay(Watcher):
         super().__init__(model)
         if not isinstance(ids, Tensor) or ids.dtype not in _INTEGERS:
             got = ids.dtype if isinstance(ids, Tensor) else f"a {type(ids).__name__}"
-            raise TypeError(f"ids is {got}, but must be a tensor of integers")
+            raise TypeError(f"ids is {got}, but must be a tensor of integers other than uint64")
         self.ids = ids.to(torch.int64, copy=True)  # the caller's may change before the backward pass
         for router, _, layer in self.routers:
             if ids.ndim != 4 or (len(ids), ids.shape[3]) != (self.layers, router.top_k) or not ids.numel():
