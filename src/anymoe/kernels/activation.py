@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from triton.language.target_info import is_cuda
+from triton.language.target_info import cuda_capability_geq
 
 from anymoe.kernels.addressing import INTERPRETED, at, halves
 
@@ -39,9 +39,12 @@ def gate_and_up(block, ACT: tl.constexpr):
 
 @triton.jit
 def _sigmoid(x):
-    """On NVIDIA without `tl.sigmoid`'s care for subnormals, which takes more registers than Hopper's kernels have."""
+    """On Hopper without `tl.sigmoid`'s care for subnormals, which takes more registers than its kernels have.
+
+    On Blackwell this assembly would send a whole tile through shared memory, where it does not fit.
+    """
     ASM: tl.constexpr = "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;"
-    if not INTERPRETED and is_cuda():
+    if not INTERPRETED and cuda_capability_geq(9) and not cuda_capability_geq(10):
         value = tl.inline_asm_elementwise(ASM, "=r,r", [-1.4426950408889634 * x], tl.float32, is_pure=False, pack=1)
     else:
         value = tl.sigmoid(x)
