@@ -78,6 +78,15 @@ def for_rows(
     return _for_blackwell(choice, dtype) if simple and not (adapted or biased) else choice
 
 
+def flattens(epilogue: Epilogue, k_contiguous: bool, adapted: bool, biased: bool) -> bool:
+    """Whether a persistent `ragged_rows` makes one loop of its two.
+
+    Triton 3.9 cannot compile such a loop with two sums in tensor memory and a bias.
+    """
+    two_sums = epilogue.paired and not k_contiguous
+    return not (adapted or (two_sums and biased and current_target().tensor_memory))
+
+
 def for_reduction(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> Choice | None:
     """For `ragged_reduction`."""
     descriptors, (_, rows, cols) = describable(current_target(), a, b, c), c.shape

@@ -20,7 +20,7 @@ from anymoe.kernels.addressing import (
 )
 from anymoe.kernels.device import current_target
 from anymoe.kernels.fp8.scaling import accumulate, scale_product
-from anymoe.kernels.gemm.choose import for_rows, precision_of
+from anymoe.kernels.gemm.choose import flattens, for_rows, precision_of
 from anymoe.kernels.launch import launch
 from anymoe.kernels.low_rank.factors import arranged
 from anymoe.kernels.low_rank.term import term_blocks, term_of
@@ -175,7 +175,8 @@ def _launch(
     tensors = a, view, *(result for result in results if result is not None)
     if term is not None:
         term = LowRank(term.rows, arranged(term.factor, term.rows.dtype, rank_last=k_contiguous))
-    choice = for_rows(tensors, M // b.shape[0], N, epilogue, k_contiguous, term is not None, bias is not None)
+    form = epilogue, k_contiguous, term is not None, bias is not None
+    choice = for_rows(tensors, M // b.shape[0], N, *form)
     if choice is None and isinstance(rows, Scaled) and b_scales is not None:
         from anymoe.kernels.gemm.hopper.fp8 import fp8_rows_on_hopper
 
@@ -202,7 +203,7 @@ def _launch(
         strided(a_scales), strided(b_scales), low, strided(bias),
         *(ragged(out, [tile.rows, tile.cols // 2], descriptors) for out in results),
         tiles.table, tiles.total, K, N, *tile.block, rank, k_contiguous, epilogue, precision_of(a.dtype),
-        descriptors and not rank, specialized, num_warps=tile.warps, num_stages=tile.stages,
+        descriptors and flattens(*form), specialized, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
 
