@@ -150,7 +150,7 @@ def said_of_mxfp8(target):
     messages = []
     logging.getLogger("anymoe").addFilter(lambda record: messages.append(record.getMessage()))
     for width in (32, 64):
-        y = OPERATORS["experts_mxfp8"].build(Shape(width, 32, 2, 2), 8, torch.bfloat16, "cpu")()
+        y = OPERATORS["experts_in_mxfp8"].build(Shape(width, 32, 2, 2), 8, torch.bfloat16, "cpu")()
         y.backward(torch.empty_like(y))
     return messages
 

@@ -213,46 +213,51 @@ def _without_mxfp8(target: Target) -> str | None:
     return None if native(target) else "no block-scaled instructions"
 
 
-OPERATORS = {
-    operator.name: operator
-    for operator in (
-        Operator("route", _route),
-        Operator("grouped_mm", _grouped_mm),
-        Operator("experts", _experts),
-        Operator("experts_full_tiles", _full_tiles),
-        Operator("experts_biased", _biased),
-        Operator("experts_adapted", _adapted(_experts)),
-        Operator("experts_adapted_full_tiles", _adapted(_full_tiles, rank=40)),
-        Operator("experts_adapted_decode", _adapted(_decode)),
-        Operator("experts_adapted_one_token", _adapted(_one_token)),
-        Operator("experts_own_activation", _own_activation),
-        Operator("experts_prefill", functools.partial(_experts, trains=False)),
-        Operator("experts_decode", _decode),
-        Operator("experts_one_token", _one_token),
-        *(Operator(f"experts_{format}", _packed(_experts, format)) for format in FORMATS),
-        *(Operator(f"experts_{format}_decode", _packed(_decode, format)) for format in FORMATS),
-        *(Operator(f"experts_{format}_prefill", _packed(_prompt, format)) for format in ("nvfp4", "fp8_block")),
-        *(Operator(f"linear_{format}", functools.partial(_linear, format=format)) for format in FORMATS),
-        Operator("experts_nvfp4_adapted", _packed(_adapted(_experts, rank=16), "nvfp4")),
-        Operator("experts_nvfp4_adapted_decode", _packed(_adapted(_decode), "nvfp4")),
-        Operator("experts_int4_zeros", _packed(_experts, "int4", _with_zeros)),
-        Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
-        Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
-        Operator("experts_mxfp8", _in_fp8(_experts, "mxfp8"), _without_mxfp8),
-        Operator("quantize_rows", _quantize_rows, _without_fp8),
-        Operator("quantize_groups_dim0", functools.partial(_quantize_groups, dim=0), _without_fp8),
-        Operator("quantize_groups_dim1", functools.partial(_quantize_groups, dim=1), _without_fp8),
-        Operator("scaled_grouped_mm", _scaled_grouped_mm, _without_fp8),
-        Operator("dense", _dense),
-        Operator("rms_norm", _norm),
-        Operator("add_rms_norm", functools.partial(_norm, adds=True)),
-        Operator("add_rms_norm_wide", _wide_norm),
-        Operator("attention_prefill", functools.partial(attention_call, decoding=False)),
-        Operator("attention_decode", functools.partial(attention_call, decoding=True)),
-        Operator("matvec", functools.partial(matvec_call, norms=False)),
-        Operator("add_norm_matvec", functools.partial(matvec_call, norms=True)),
-        Operator("sample", sampler_call),
-        Operator("exchange", _exchange),
-        Operator("dispatch", _dispatch),
-    )
-}
+def _by_name(*operators: Operator) -> dict[str, Operator]:
+    table: dict[str, Operator] = {}
+    for operator in operators:
+        if table.setdefault(operator.name, operator) is not operator:
+            raise ValueError(f"two operators are named {operator.name}")
+    return table
+
+
+OPERATORS = _by_name(
+    Operator("route", _route),
+    Operator("grouped_mm", _grouped_mm),
+    Operator("experts", _experts),
+    Operator("experts_full_tiles", _full_tiles),
+    Operator("experts_biased", _biased),
+    Operator("experts_adapted", _adapted(_experts)),
+    Operator("experts_adapted_full_tiles", _adapted(_full_tiles, rank=40)),
+    Operator("experts_adapted_decode", _adapted(_decode)),
+    Operator("experts_adapted_one_token", _adapted(_one_token)),
+    Operator("experts_own_activation", _own_activation),
+    Operator("experts_prefill", functools.partial(_experts, trains=False)),
+    Operator("experts_decode", _decode),
+    Operator("experts_one_token", _one_token),
+    *(Operator(f"experts_{format}", _packed(_experts, format)) for format in FORMATS),
+    *(Operator(f"experts_{format}_decode", _packed(_decode, format)) for format in FORMATS),
+    *(Operator(f"experts_{format}_prefill", _packed(_prompt, format)) for format in ("nvfp4", "fp8_block")),
+    *(Operator(f"linear_{format}", functools.partial(_linear, format=format)) for format in FORMATS),
+    Operator("experts_nvfp4_adapted", _packed(_adapted(_experts, rank=16), "nvfp4")),
+    Operator("experts_nvfp4_adapted_decode", _packed(_adapted(_decode), "nvfp4")),
+    Operator("experts_int4_zeros", _packed(_experts, "int4", _with_zeros)),
+    Operator("grouped_mm_fp8", _in_fp8(_grouped_mm), _without_fp8),
+    Operator("experts_fp8", _in_fp8(_experts), _without_fp8),
+    Operator("experts_in_mxfp8", _in_fp8(_experts, "mxfp8"), _without_mxfp8),
+    Operator("quantize_rows", _quantize_rows, _without_fp8),
+    Operator("quantize_groups_dim0", functools.partial(_quantize_groups, dim=0), _without_fp8),
+    Operator("quantize_groups_dim1", functools.partial(_quantize_groups, dim=1), _without_fp8),
+    Operator("scaled_grouped_mm", _scaled_grouped_mm, _without_fp8),
+    Operator("dense", _dense),
+    Operator("rms_norm", _norm),
+    Operator("add_rms_norm", functools.partial(_norm, adds=True)),
+    Operator("add_rms_norm_wide", _wide_norm),
+    Operator("attention_prefill", functools.partial(attention_call, decoding=False)),
+    Operator("attention_decode", functools.partial(attention_call, decoding=True)),
+    Operator("matvec", functools.partial(matvec_call, norms=False)),
+    Operator("add_norm_matvec", functools.partial(matvec_call, norms=True)),
+    Operator("sample", sampler_call),
+    Operator("exchange", _exchange),
+    Operator("dispatch", _dispatch),
+)
