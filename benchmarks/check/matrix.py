@@ -3,15 +3,15 @@
     python benchmarks/check/matrix.py [--target T]...
 
 Exits with 1 on any finding but a register spill, an emulated dot, or a known fault on a target other than sm_90. So an
-unknown overflow verdict fails too.
+unknown overflow verdict fails too. A target takes about ten minutes of one core, and all cores are used.
 """
 
 import argparse
 import sys
 import time
-from functools import partial
 
 import torch
+import triton
 
 from anymoe import check
 from anymoe.catalog.operators import OPERATORS
@@ -20,6 +20,7 @@ from anymoe.formats import pack
 from anymoe.formats.codes import FORMATS
 from anymoe.ops.linear import packed_linear
 from anymoe.shapes import PRESETS
+from anymoe.targets import TARGETS
 
 
 def launch_qwen(device):
@@ -47,10 +48,13 @@ SIZES = [
     ("llama4-maverick", 131_072, "bfloat16"),
     ("gpt-oss-20b", 512, "float32"),  # other tiles, biases, and tensors under 2 GiB, which AMD compiles differently
 ]
-RUNS = {
-    f"{model}, {tokens:,} tokens, {dtype}": partial(launch_operators, PRESETS[model], tokens, dtype)
-    for model, tokens, dtype in SIZES
-} | {"qwen3-30b: a step, one token, and packed experts and linear layers": launch_qwen}
+
+
+def launch_all(device):
+    """In one check, so that a kernel that several shapes share is compiled once."""
+    for model, tokens, dtype in SIZES:
+        launch_operators(PRESETS[model], tokens, dtype, device)
+    launch_qwen(device)
 
 
 def tolerated(finding):
@@ -60,12 +64,13 @@ def tolerated(finding):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--target", action="append", help="default: all")
-    targets, failed = parser.parse_args().target, False
-    for title, launch in RUNS.items():
+    known = [name for name, target in TARGETS.items() if not target.too_old(triton.__version__)]
+    failed = False
+    for target in parser.parse_args().target or known:
         start = time.perf_counter()
-        report = check.run(launch, targets)
+        report = check.run(launch_all, target)
         seconds = time.perf_counter() - start
-        print(f"== {title}: {len(report.kernels)} compilations in {seconds:.0f} s")
+        print(f"== {target}: {len(report.kernels)} compilations in {seconds:.0f} s")
         print(report, flush=True)
         failed |= not all(map(tolerated, report.findings))
     return int(failed)
