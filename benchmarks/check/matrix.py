@@ -3,7 +3,7 @@
     python benchmarks/check/matrix.py [--target T]...
 
 Exits with 1 on any finding but a register spill, an emulated dot, or a known fault on a target other than sm_90. So an
-unknown overflow verdict fails too. A target takes about ten minutes of one core, and all cores are used.
+unknown overflow verdict fails too. A target takes 4 to 16 minutes of one core, and all cores are used.
 """
 
 import argparse
