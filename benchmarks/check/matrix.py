@@ -18,6 +18,7 @@ from anymoe.catalog.operators import OPERATORS
 from anymoe.cli.check import launch_operators
 from anymoe.formats import pack
 from anymoe.formats.codes import FORMATS
+from anymoe.kernels.device import current_target
 from anymoe.ops.linear import packed_linear
 from anymoe.shapes import PRESETS
 from anymoe.targets import TARGETS
@@ -29,6 +30,9 @@ def launch_qwen(device):
     y.backward(torch.empty_like(y))
     OPERATORS["experts_one_token"].build(PRESETS["qwen3-30b"], 1, torch.bfloat16, device)()
     launch_packed(device)
+    if not (fp8 := OPERATORS["experts_fp8"]).refuses(current_target()):  # with groups short enough for stripes
+        y = fp8.build(PRESETS["qwen3-30b"], 16_384, torch.bfloat16, device)()
+        y.backward(torch.empty_like(y))
 
 
 @torch.no_grad()

@@ -11,7 +11,8 @@ from anymoe.kernels.fp8.mx.gemm import mx_reduction, mx_rows
 from anymoe.kernels.fp8.mx.quantize import mx_quantize
 from anymoe.kernels.fp8.quantize_groups import quantize_groups
 from anymoe.kernels.fp8.quantize_rows import quantize_rows
-from anymoe.kernels.gemm.activation_backward import activation_backward, mx_activation_backward
+from anymoe.kernels.fp8.quantize_stripes import quantize_stack
+from anymoe.kernels.gemm.activation_backward import activation_backward, fused_backward_for, mx_activation_backward
 from anymoe.kernels.gemm.bias import bias_dots, group_sums
 from anymoe.kernels.gemm.choose import gathers, invariant
 from anymoe.kernels.gemm.dense import dense

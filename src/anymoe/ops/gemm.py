@@ -52,13 +52,11 @@ def product(
 
 def _quantized(run: Backend, b: Tensor, fp8: torch.dtype) -> Scaled:
     """Contiguous along K, with scales [G,N]."""
-    G, K, N = b.shape
-    if _is_transposed(b):
-        q, scales, _ = run.quantize_rows(b.mT.flatten(0, 1), fp8)
-        return Scaled(q.unflatten(0, (G, N)).mT, scales.unflatten(0, (G, N)), b.dtype)
-    offsets = torch.arange(G + 1, out=b.new_empty(G + 1, dtype=torch.int32)).mul_(K)
-    q, scales, _ = run.quantize_groups(b.flatten(0, 1), Groups(offsets), fp8)
-    return Scaled(q.unflatten(0, (G, K)), scales, b.dtype)
+    if not _is_transposed(b):
+        return run.quantize_stack(b, fp8)
+    G, _, N = b.shape
+    q, scales, _ = run.quantize_rows(b.mT.flatten(0, 1), fp8)
+    return Scaled(q.unflatten(0, (G, N)).mT, scales.unflatten(0, (G, N)), b.dtype)
 
 
 def weight_gradient(

@@ -17,6 +17,7 @@ from anymoe.kernels.device import assume_target, current_target
 from anymoe.kernels.gemm import hopper
 from anymoe.kernels.gemm.choose import on_hopper
 from anymoe.kernels.launch import plan
+from anymoe.ops.backend import forget_plans
 
 pytestmark = pytest.mark.gpu
 NARROW = {"hidden": 272, "intermediate": 144, "experts": 3, "top_k": 3, "tokens": 300}  # the tokens are gathered
@@ -25,19 +26,20 @@ EDGES = [0, 1, 63, 64, 65, 0, 0, 127, 128, 129, 1200, 192, 257, 0]
 
 @pytest.fixture(autouse=True)
 def forms(monkeypatch):
-    """What each launch of the kernel was for. Three programs take many tiles each."""
+    """What each launch of the kernel was for. Three programs draw many tiles each."""
     if not on_hopper(torch.bfloat16, 1024, 1024):
         pytest.skip("needs a Hopper GPU, and a Triton that its kernels know")
-    from anymoe.kernels.gemm.hopper import fp8, gemm
+    from anymoe.kernels.gemm.hopper import backward, fp8, gemm, tiles
 
-    seen = []
+    seen, own = [], (gemm.hopper_gemm_kernel, backward.hopper_backward_kernel, fp8.hopper_fp8_kernel)
 
     def entry_point(compiled, real=plan.entry_point):
         run, fixed = real(compiled)
-        if compiled.name not in (gemm.hopper_gemm_kernel.__name__, fp8.hopper_fp8_kernel.__name__):
+        if compiled.name not in [kernel.__name__ for kernel in own]:
             return run, fixed
         return lambda *arguments: (seen.append(arguments[-2]), run(*arguments)), fixed
 
+    monkeypatch.setattr(tiles, "DRAWN", 0)
     monkeypatch.setattr(plan, "entry_point", entry_point)
     with assume_target(dataclasses.replace(current_target(), processors=3)):
         yield seen
@@ -102,6 +104,22 @@ def test_adapters_are_further_steps(device, forms, rank, intermediate, transpose
     assert [form.further for form in forms] == [-(-rank // 64)] * (4 - transposed)
 
 
+@pytest.mark.parametrize(("intermediate", "fused"), [(144, True), (528, True), (152, False)])
+def test_the_activations_backward_for_groups_that_end_anywhere_in_a_tile(device, forms, intermediate, fused):
+    ids = torch.arange(len(EDGES)).repeat_interleave(torch.tensor(EDGES))
+    ids = torch.cat([ids, torch.full((70,), -1)])[torch.randperm(len(ids) + 70), None]
+    call = experts_call(device, hidden=272, intermediate=intermediate, experts=len(EDGES), ids=ids, biased=True)
+    assert_matches_reference(call)
+    assert [form.stages for form in forms].count(3) == fused
+
+
+def test_bands_of_tiles_cover_a_long_group(device, forms):
+    """24 rows of tiles are two even bands, and 41 are three, of which the last is short."""
+    counts = [23 * 128, 24 * 128 - 5, 40 * 128 + 1]
+    assert_matches_reference(grouped_mm_call(device, counts, rows=sum(counts), depth=136, cols=520))
+    assert len(forms) == 3
+
+
 def test_a_gradient_whose_rows_are_one_row(device, forms):
     call = experts_call(device, **NARROW)
     leaves, y = [tensor for tensor in call.args if tensor.requires_grad], call()
@@ -134,15 +152,18 @@ def test_nan_stays_with_its_token_and_its_expert(device, forms):
 @pytest.mark.parametrize(
     ("intermediate", "precision"), [(256, None), (1664, None), (640, "fp8_rowwise")], ids=["gathered", "copied", "fp8"]
 )
-def test_any_number_of_programs_gives_the_same_bits_every_run(device, forms, intermediate, precision):
+def test_any_number_of_programs_gives_the_same_bits_every_run(device, forms, intermediate, precision, monkeypatch):
     """A missing barrier would show here, where every processor is busy and the timing differs."""
     call = experts_call(device, tokens=8192, hidden=1024, intermediate=intermediate, experts=16, top_k=4)
     call = replace(call, precision=precision)
     first = assert_matches_reference(call)
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     with assume_target(dataclasses.replace(current_target(), processors=processors)), poisoned():
-        for _ in range(20):
-            assert_same_bits(first, results(call))
+        for drawn in (0, 2**62):  # and then in fixed turns
+            monkeypatch.setattr("anymoe.kernels.gemm.hopper.tiles.DRAWN", drawn)
+            forget_plans()
+            for _ in range(20):
+                assert_same_bits(first, results(call))
     assert {form.programs for form in forms} == {3, processors}
 
 

@@ -92,11 +92,14 @@ def as_the_doctor():
     return {kernel.name for kernel, *_ in launches}
 
 
+OF_HOPPER = {"hopper_gemm_kernel", "hopper_fp8_kernel", "hopper_backward_kernel", "sum_shares_kernel"}
+
+
 def test_the_table_reaches_every_kernel_at_the_doctors_size():
     reached = run(as_the_doctor)
     modules = [pkgutil.resolve_name(found.name) for found in pkgutil.walk_packages(kernels.__path__, "anymoe.kernels.")]
     written = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
-    assert reached == written - (set() if hopper.ENABLED else {"hopper_gemm_kernel", "hopper_fp8_kernel"})
+    assert reached == written - (set() if hopper.ENABLED else OF_HOPPER)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +137,7 @@ KINDS += [
 @pytest.mark.skipif(not hopper.ENABLED, reason="needs a Triton that Hopper's kernel knows")
 def test_the_launches_of_each_kind_of_step():
     """PyTorch's own kernels count too."""
-    assert run(count_launches) == [11, 14, 15, 5, 38, 27, 13, 2, 3, 4, 2, 8, 3]
+    assert run(count_launches) == [11, 14, 15, 5, 30, 27, 13, 2, 3, 4, 2, 8, 3]
 
 
 def new_token_counts():

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from anymoe.kernels.addressing import aligned, at, cdiv, span, strided
 from anymoe.kernels.fp8.column_scales import column_scales, load_tile, place
+from anymoe.kernels.fp8.quantize_stripes import chunks_by_stripes, stripes_pay
 from anymoe.kernels.launch import launch
 from anymoe.kernels.routing.schedule import Schedule
 from anymoe.operands import Rows, Scaled, source
@@ -30,10 +31,12 @@ def quantize_chunks_kernel(
         tl.store(pointers, block.to(q.dtype.element_ty), (col < width)[None, :])
 
 
-def quantize_chunks(rows: Rows, tiles: Schedule, fp8: torch.dtype) -> Scaled:
-    """One chunk for each tile, with scales [G, width]."""
+def quantize_chunks(rows: Rows, offsets: torch.Tensor, tiles: Schedule, fp8: torch.dtype) -> Scaled:
+    """One chunk for each tile of the groups that `offsets` cut, with scales [G, width]."""
     (x, order, top_k), width = source(rows), rows.shape[1]
     q = x.new_empty(tiles.most, width, tiles.rows, dtype=fp8)
+    if order is None and stripes_pay(x, len(offsets) - 1):
+        return chunks_by_stripes(x, offsets, tiles, q)
     multipliers, scales = column_scales(rows, tiles, q, False)
     cols = _COLS if x.stride(1) == 1 and aligned(x) else 32
     launch(

@@ -1,18 +1,22 @@
 """The row-wise middle of the backward pass. It is a kernel of its own because it spills in a GEMM's epilogue."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
 
 from anymoe.activation import Epilogue
+from anymoe.formats.codes import Stack
 from anymoe.kernels.activation import gate_and_up, gate_term, up_term
 from anymoe.kernels.addressing import at, cdiv, span, strided
 from anymoe.kernels.fp8.mx.blocks import store_by_column, store_by_row
 from anymoe.kernels.fp8.mx.quantize import mx_quantize
 from anymoe.kernels.fp8.scaling import magnitude, multiplier_and_scale
+from anymoe.kernels.gemm.choose import fuses_backward
 from anymoe.kernels.launch import launch
 from anymoe.kernels.routing.schedule import schedule
-from anymoe.operands import Microscaled, Scaled, Sorted, empty_microscaled
+from anymoe.operands import Microscaled, Rows, Scaled, Sorted, empty_microscaled, source
 
 _NARROW, _WIDE = (4, 256, 4), (1, 2048, 8)  # rows, columns, warps
 
@@ -132,6 +136,17 @@ def activation_backward(
         R, len(slots.offsets) - 1, width, *[None] * 5, epilogue, rows, cols, num_warps=warps,
     )  # fmt: skip
     return grad_pre, scaled, grad_weights
+
+
+def fused_backward_for(
+    grad: Rows, b: Stack, pre: torch.Tensor, epilogue: Epilogue
+) -> Callable[..., tuple[torch.Tensor, ...]] | None:
+    """A launcher that does `ragged_rows` and then `activation_backward` in one kernel, if there is one for these."""
+    if not fuses_backward(source(grad)[0], b, pre, epilogue):
+        return None
+    from anymoe.kernels.gemm.hopper.backward import backward_on_hopper
+
+    return backward_on_hopper
 
 
 def mx_activation_backward(

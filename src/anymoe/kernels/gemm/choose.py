@@ -78,6 +78,14 @@ def for_rows(
     return _for_blackwell(choice, dtype) if simple and not (adapted or biased) else choice
 
 
+def fuses_backward(grad: torch.Tensor, b: Stack, pre: torch.Tensor, epilogue: Epilogue) -> bool:
+    """Whether Hopper's kernel for the activation's backward takes the product of grad's rows with b [G,K,N]."""
+    if not (isinstance(b, torch.Tensor) and epilogue.paired and on_hopper(b.dtype, pre.shape[0] // len(b), b.shape[2])):
+        return False
+    stored = b.mT if b.stride(1) == 1 else b
+    return b.shape[2] % 16 == 0 and describable(current_target(), grad, stored) and aligned(pre)
+
+
 def flattens(epilogue: Epilogue, k_contiguous: bool, adapted: bool, biased: bool) -> bool:
     """Whether a persistent `ragged_rows` makes one loop of its two.
 

@@ -131,7 +131,7 @@ def ragged_reduction_fp8(a: Rows, b: Rows, groups: Groups, fp8: torch.dtype) -> 
     if c.numel() == 0 or rows == 0:
         return c.zero_()
     chunks = schedule(groups, rows, chunk_rows(fp8, c))
-    left, right = quantize_chunks(a, chunks, fp8), quantize_chunks(b, chunks, fp8)
+    left, right = (quantize_chunks(operand, groups.offsets, chunks, fp8) for operand in (a, b))
     if (choice := for_reduction(left.values, right.values, c)) is None:
         from anymoe.kernels.gemm.hopper.fp8 import fp8_reduction_on_hopper
 

@@ -201,13 +201,16 @@ def down_backward(
     rows = _sorted_rows(run, grad, slots, down.stack, precision)
     if precision == MX:
         rows = run.mx_quantize(rows, groups, True, at_once)
-    weighted = product(run, rows, down.stack, groups, precision, term=term)  # which the next launch makes of it
-    through_bias = None if down.bias is None else run.bias_dots(grad, down.bias, slots)
-    middle = weighted, pre, weights, slots, through_bias, epilogue
-    if precision == MX and quantizes:
-        grad_pre, (q, scales, *_), grad_weights, right = run.mx_activation_backward(*middle, at_once)
+    middle = pre, weights, slots, None if down.bias is None else run.bias_dots(grad, down.bias, slots), epilogue
+    if not precision and (fused := run.fused_backward_for(rows, down.stack, pre, epilogue)):
+        grad_pre, weighted, grad_weights = fused(rows, down.stack, term, *middle)
+        q, scales, right = None, None, weighted
+    elif precision == MX and quantizes:
+        weighted = product(run, rows, down.stack, groups, precision, term=term)  # which the next launch makes of it
+        grad_pre, (q, scales, *_), grad_weights, right = run.mx_activation_backward(weighted, *middle, at_once)
     else:
-        grad_pre, scaled, grad_weights = run.activation_backward(*middle, precision if quantizes else None)
+        weighted = product(run, rows, down.stack, groups, precision, term=term)
+        grad_pre, scaled, grad_weights = run.activation_backward(weighted, *middle, precision if quantizes else None)
         (q, scales), right = (scaled.values.view(torch.uint8), scaled.scales) if scaled else (None, None), weighted
     if wanted.a and term is not None:
         grad_a = run.factor_gradient(term.rows, weighted, groups, term.factor)

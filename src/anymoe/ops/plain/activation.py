@@ -86,6 +86,10 @@ def activation_backward(
     return grad_pre, quantize_rows(grad_pre, fp8) if fp8 else None, grad_weights.to(weights.dtype)
 
 
+def fused_backward_for(grad: object, b: object, pre: Tensor, epilogue: Epilogue) -> None:
+    """The product and the activation's backward stay apart."""
+
+
 def mx_activation_backward(
     grad: Tensor, pre: Tensor, weights: Tensor, slots: Sorted, more: Tensor | None, epilogue: Epilogue, by_column: bool
 ) -> tuple[Tensor, Microscaled, Tensor, Microscaled]:

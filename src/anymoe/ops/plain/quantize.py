@@ -32,3 +32,8 @@ def quantize_groups(x: Tensor, groups: Groups, fp8: torch.dtype, power_of_two: b
     for group, (start, end) in enumerate(itertools.pairwise(groups.offsets.tolist())):
         q[start:end], scales[group] = _quantize(x[start:end], 0, fp8, power_of_two)
     return Scaled(q, scales, x.dtype)
+
+
+def quantize_stack(b: Tensor, fp8: torch.dtype) -> Scaled:
+    q, scales = _quantize(b.mT.contiguous(), 2, fp8, False)
+    return Scaled(q.mT, scales, b.dtype)

@@ -13,10 +13,25 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from anymoe.activation import IDENTITY, Epilogue
 from anymoe.kernels.addressing import at, strided
 from anymoe.kernels.device import current_target
-from anymoe.kernels.gemm.hopper.gemm import in_groups, release, whole
+from anymoe.kernels.gemm.hopper.gemm import in_groups, whole
 from anymoe.kernels.gemm.hopper.loading import load_async
-from anymoe.kernels.gemm.hopper.ring import FAR, STAGES, Form, advance, barrier, first_of_next_group, place
+from anymoe.kernels.gemm.hopper.ring import BLOCKS, FAR, Form, advance, claim, pass_over, release, ring_of
 from anymoe.kernels.gemm.hopper.storing import store_quarter, to_words
+from anymoe.kernels.gemm.hopper.tiles import (
+    COL_TILE,
+    END,
+    GROUP,
+    ROWS_LEFT,
+    STEPS,
+    announce,
+    following,
+    has_tile,
+    next_tile,
+    place,
+    read_group,
+    told,
+    turns_for,
+)
 from anymoe.kernels.launch import launch
 from anymoe.operands import Scaled
 
@@ -27,28 +42,17 @@ _ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 @gluon.jit
-def _read_group(sizes, group, FORM: gl.constexpr):
-    """As `read_group`, but the groups of a reduction count chunks of one step."""
-    offsets, _, M, N, K = sizes
-    start = gl.load(offsets + group)
-    count = gl.load(offsets + group + 1) - start
-    rows = M if FORM.reduces else count
-    steps = count if FORM.reduces else gl.cdiv(K, DEPTH)
-    return start, count, rows, gl.cdiv(rows, 128) * gl.cdiv(N, 256), gl.maximum(steps, _HEAD)
-
-
-@gluon.jit
-def _load(a, b, sizes, ring, FORM: gl.constexpr):
-    a_blocks, b_blocks, fulls, empties = ring
-    stage, phase, first = 0, 1, gl.program_id(0)
+def _load(a, b, turns, sizes, ring, FORM: gl.constexpr):
+    """The groups of a reduction count chunks of one step."""
+    stage, phase, notice, tile, before = 0, 1, 0, gl.program_id(0), 0
     for group in range(sizes[1]):
-        start, count, rows, tiles, steps = _read_group(sizes, group, FORM)
-        for later in range(0, tiles - first, FORM.programs):
-            row, col_tile = place(first + later, rows, sizes)
+        start, count, rows, tiles = read_group(sizes, group, FORM)
+        steps = gl.maximum(count if FORM.reduces else gl.cdiv(sizes[4], DEPTH), _HEAD)
+        while tile - before < tiles:
+            row, col_tile = place(tile - before, rows, sizes[3])
+            notice = announce(ring, notice, (steps, rows - row, col_tile, group, start + count))
             for step in range(steps):
-                mbarrier.wait(empties.index(stage), phase)
-                barrier()  # no warp may fall a whole round behind
-                full = fulls.index(stage)
+                full = claim(ring, stage, phase)
                 mbarrier.expect(full, DEPTH * (128 + 256))
                 for half in gl.static_range(2):
                     own, col = row + 64 * half, col_tile * 256 + 128 * half
@@ -61,10 +65,13 @@ def _load(a, b, sizes, ring, FORM: gl.constexpr):
                             in_b = [group, half, col_tile * 128, step * DEPTH]
                         else:
                             in_b = [group, col, step * DEPTH]
-                    load_async(a, in_a, full, a_blocks.index(2 * stage + half).reshape(a.block_shape))
-                    load_async(b, in_b, full, b_blocks.index(2 * stage + half).reshape(b.block_shape))
-                stage, phase = advance(stage, phase)
-        first = first_of_next_group(first, tiles, FORM)
+                    load_async(a, in_a, full, ring[0].index(2 * stage + half).reshape(a.block_shape))
+                    load_async(b, in_b, full, ring[1].index(2 * stage + half).reshape(b.block_shape))
+                stage, phase = advance(ring, stage, phase)
+            tile = next_tile(tile, turns, FORM)
+        before += tiles
+    announce(ring, notice, (0,))
+    mbarrier.arrive(claim(ring, stage, phase))
 
 
 @gluon.jit
@@ -119,51 +126,46 @@ def _side_by_side(left, right):
 @gluon.jit
 def _multiply(results, scales, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.constexpr, ACT: gl.constexpr):
     """One warpgroup's rows of every tile. While it adds a step, the other keeps the tensor cores busy."""
-    stage, phase, turn, first, N = 0, 0, 0, gl.program_id(0), sizes[3]
+    stage, phase, turn, notice, N = 0, 0, 0, 0, sizes[3]
     a_scales, b_scales = scales
     zeros = gl.zeros((64, 128), gl.float32, _SUMS)
     nothing = to_words(zeros, buffers.dtype)
     words, outer, row, col_tile = _side_by_side(nothing, nothing), 0, FAR + 0, 0  # no tile yet: a row that none has
-    for group in range(sizes[1]):
-        start, count, rows, tiles, steps = _read_group(sizes, group, FORM)
-        for later in range(0, tiles - first, FORM.programs):
-            corner = (outer, row) if FORM.reduces else (FAR, outer, row)
-            left, right = zeros, zeros
-            for step in gl.static_range(_HEAD):
-                mbarrier.wait(ring[2].index(stage), phase)
-                running = _start(ring, stage, left, step > 0, HALF, 0), _start(ring, stage, right, step > 0, HALF, 1)
-                for nth in gl.static_range(4 // _HEAD * step, 4 // _HEAD * (step + 1)):
-                    turn = store_quarter(words, results, corner, col_tile, buffers, turn, nth, ACT)
-                left, right = hopper.warpgroup_mma_wait(0, deps=running)
-                stage, phase = release(ring, stage, phase)
+    while has_tile(ring, notice, stage, phase):
+        corner = (outer, row) if FORM.reduces else (FAR, outer, row)
+        left, right = zeros, zeros
+        for step in gl.static_range(_HEAD):
+            mbarrier.wait(ring[2].index(stage), phase)
+            running = _start(ring, stage, left, step > 0, HALF, 0), _start(ring, stage, right, step > 0, HALF, 1)
+            for nth in gl.static_range(4 // _HEAD * step, 4 // _HEAD * (step + 1)):
+                turn = store_quarter(words, results, corner, col_tile, buffers, turn, nth, ACT)
+            left, right = hopper.warpgroup_mma_wait(0, deps=running)
+            stage, phase = release(ring, stage, phase)
 
-            row, col_tile = place(first + later, rows, sizes)
-            row += 64 * HALF
-            lane = gl.arange(0, 64, gl.SliceLayout(1, _SUMS))
-            first_scale = at(group, rows) + row if FORM.reduces else start.to(gl.int64) + row
-            by_row = gl.load(a_scales + first_scale + lane, lane < rows - row, other=0.0)
-            by_left = _by_column(b_scales, group, col_tile, N, 0, ACT)
-            by_right = _by_column(b_scales, group, col_tile, N, 1, ACT)
+        steps, rows = told(ring, notice, STEPS), told(ring, notice, ROWS_LEFT) - 64 * HALF
+        col_tile, group = told(ring, notice, COL_TILE), told(ring, notice, GROUP)
+        outer, row = (group, sizes[2] - rows) if FORM.reduces else (told(ring, notice, END), FAR - rows)
+        lane = gl.arange(0, 64, gl.SliceLayout(1, _SUMS))
+        first_scale = at(group, sizes[2]) + row if FORM.reduces else outer.to(gl.int64) - rows
+        by_row = gl.load(a_scales + first_scale + lane, lane < rows, other=0.0)
+        by_left = _by_column(b_scales, group, col_tile, N, 0, ACT)
+        by_right = _by_column(b_scales, group, col_tile, N, 1, ACT)
 
-            part = zeros
-            busy = gl.where(row < rows, steps, _HEAD)  # a group's last tile may have no rows for this half
-            for _ in range(_HEAD, busy):
-                mbarrier.wait(ring[2].index(stage), phase)
-                part = _step_alone(ring, stage, part, count < 0, HALF, 0)
-                left = _add(left, part)
-                part = _step_alone(ring, stage, part, count < 0, HALF, 1)
-                stage, phase = release(ring, stage, phase)
-                right = _add(right, part)
-            for _ in range(busy, steps):
-                mbarrier.wait(ring[2].index(stage), phase)
-                stage, phase = release(ring, stage, phase)
+        part, busy = zeros, gl.where(rows > 0, steps, _HEAD)
+        for _ in range(_HEAD, busy):
+            mbarrier.wait(ring[2].index(stage), phase)
+            part = _step_alone(ring, stage, part, sizes[1] < 0, HALF, 0)
+            left = _add(left, part)
+            part = _step_alone(ring, stage, part, sizes[1] < 0, HALF, 1)
+            stage, phase = release(ring, stage, phase)
+            right = _add(right, part)
+        stage, phase = pass_over(ring, stage, phase, steps - busy)
 
-            words = _side_by_side(
-                _finish(left, by_row, by_left, bias, group, col_tile, N, 0, ACT, buffers.dtype),
-                _finish(right, by_row, by_right, bias, group, col_tile, N, 1, ACT, buffers.dtype),
-            )
-            outer, row = (group, row) if FORM.reduces else (start + count, FAR - count + row)
-        first = first_of_next_group(first, tiles, FORM)
+        words = _side_by_side(
+            _finish(left, by_row, by_left, bias, group, col_tile, N, 0, ACT, buffers.dtype),
+            _finish(right, by_row, by_right, bias, group, col_tile, N, 1, ACT, buffers.dtype),
+        )
+        notice = following(notice)
 
     corner = (outer, row) if FORM.reduces else (FAR, outer, row)
     for nth in gl.static_range(4):
@@ -171,30 +173,23 @@ def _multiply(results, scales, bias, sizes, ring, buffers, HALF: gl.constexpr, F
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["offsets", "groups"])
+@gluon.jit(do_not_specialize=["counter", "draws", "offsets", "groups"])
 def hopper_fp8_kernel(
-    a, b, a_scales, b_scales, bias, left, right, activated, offsets, groups, M, N, K,
+    a, b, a_scales, b_scales, bias, left, right, activated, counter, draws, offsets, groups, M, N, K,
     FORM: gl.constexpr, ACT: gl.constexpr,
 ):  # fmt: skip
     """`hopper_gemm_kernel` for FP8 operands with scales, both contiguous along the sum, and 16-bit results."""
     DTYPE: gl.constexpr = activated.dtype if left is None else left.dtype
-    a_blocks = gl.allocate_shared_memory(a.dtype, [2 * STAGES, 64, DEPTH], gl.NVMMASharedLayout(128, 8))
-    b_blocks = gl.allocate_shared_memory(b.dtype, [2 * STAGES, 128, DEPTH], gl.NVMMASharedLayout(128, 8))
-    upper = gl.allocate_shared_memory(DTYPE, [2, 64, 64], gl.NVMMASharedLayout(128, 16))
-    lower = gl.allocate_shared_memory(DTYPE, [2, 64, 64], gl.NVMMASharedLayout(128, 16))
-    fulls = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empties = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(fulls.index(stage), 1)
-        mbarrier.init(empties.index(stage), 2)
-    hopper.fence_async_shared()
-
-    ring, sizes, results = (a_blocks, b_blocks, fulls, empties), (offsets, groups, M, N, K), (left, right, activated)
+    a_blocks = gl.allocate_shared_memory(a.dtype, [2 * FORM.stages, 64, DEPTH], gl.NVMMASharedLayout(128, 8))
+    b_blocks = gl.allocate_shared_memory(b.dtype, [2 * FORM.stages, 128, DEPTH], gl.NVMMASharedLayout(128, 8))
+    upper = gl.allocate_shared_memory(DTYPE, [2, 64, 64], BLOCKS)
+    lower = gl.allocate_shared_memory(DTYPE, [2, 64, 64], BLOCKS)
+    ring, sizes, results = ring_of(a_blocks, b_blocks, FORM), (offsets, groups, M, N, K), (left, right, activated)
     gl.warp_specialize(
         [
             (_multiply, (results, (a_scales, b_scales), bias, sizes, ring, upper, 0, FORM, ACT)),
             (_multiply, (results, (a_scales, b_scales), bias, sizes, ring, lower, 1, FORM, ACT)),
-            (_load, (a, b, sizes, ring, FORM)),
+            (_load, (a, b, (counter, draws), sizes, ring, FORM)),
         ],
         [4, 4],
         [232, 40],
@@ -218,11 +213,13 @@ def fp8_rows_on_hopper(
     """`view` is the weights as [G,N,K] or, if paired, [G,2,N/2,K]."""
     operands = in_groups(a.values, DEPTH.value), whole(view, [1] * (view.ndim - 2) + [128, DEPTH.value])
     factors, (G, N) = (a.scales.contiguous(), strided(b_scales), strided(bias)), b_scales.shape
-    _launch(False, epilogue, *operands, *factors, *map(in_groups, results), offsets, G, None, N, a.shape[1])
+    sizes = *turns_for(offsets, a.shape[0] * a.shape[1] * N), offsets, G, None, N, a.shape[1]
+    _launch(False, epilogue, *operands, *factors, *map(in_groups, results), *sizes)
 
 
 def fp8_reduction_on_hopper(a: Scaled, b: Scaled, c: torch.Tensor, offsets: torch.Tensor) -> None:
     """The operands are from `quantize_chunks`."""
     operands = whole(a.values, [1, 64, DEPTH.value]), whole(b.values, [1, 128, DEPTH.value])
     factors = a.scales, strided(b.scales), None
-    _launch(True, IDENTITY, *operands, *factors, whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)
+    sizes = *turns_for(offsets, a.values.numel() * c.shape[2]), offsets, *c.shape, None
+    _launch(True, IDENTITY, *operands, *factors, whole(c, [1, 64, 64]), None, None, *sizes)

@@ -13,42 +13,35 @@ from anymoe.activation import IDENTITY, Epilogue
 from anymoe.kernels.addressing import at, cdiv, strided
 from anymoe.kernels.device import current_target
 from anymoe.kernels.gemm.hopper.loading import load
-from anymoe.kernels.gemm.hopper.ring import (
-    FAR,
-    LEAST_STEPS,
-    STAGES,
-    Form,
-    advance,
-    barrier,
-    first_of_next_group,
-    place,
-    read_group,
-)
+from anymoe.kernels.gemm.hopper.ring import BLOCKS, FAR, LEAST_STEPS, Form, new_ring, pass_over, release
 from anymoe.kernels.gemm.hopper.storing import store_quarter, to_words
+from anymoe.kernels.gemm.hopper.tiles import (
+    COL_TILE,
+    END,
+    GROUP,
+    ROWS_LEFT,
+    STEPS,
+    following,
+    has_tile,
+    told,
+    turns_for,
+)
 from anymoe.kernels.launch import launch
 from anymoe.operands import Gathered, LowRank, Operand, Rows
 
 _SUMS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 256, 16]))
 _SHARED = {(size, rank): gl.NVMMASharedLayout(128, 8 * size, rank=rank) for size in (1, 2) for rank in (2, 3, 4)}
-_BLOCKS = gl.constexpr(_SHARED[2, 2])
 
 
 @gluon.jit
-def _start_step(ring, stage, phase, total, adds, HALF: gl.constexpr, FORM: gl.constexpr):
-    a_blocks, b_blocks, fulls, _ = ring
-    mbarrier.wait(fulls.index(stage), phase)
+def start_step(ring, stage, phase, total, adds, HALF: gl.constexpr, FORM: gl.constexpr):
+    a_blocks, b_blocks = ring[0], ring[1]
+    mbarrier.wait(ring[2].index(stage), phase)
     if FORM.gathers != "":  # threads wrote it, and the tensor cores will read it
         hopper.fence_async_shared()
     a, b = a_blocks.index(2 * stage + HALF), b_blocks.index(stage)
     a, b = a.permute((1, 0)) if FORM.reduces else a, b.permute((1, 0)) if FORM.k_contiguous else b
     return hopper.warpgroup_mma(a, b, total, use_acc=adds, is_async=True)
-
-
-@gluon.jit
-def release(ring, stage, phase):
-    barrier()
-    mbarrier.arrive(ring[3].index(stage))
-    return advance(stage, phase)
 
 
 @gluon.jit
@@ -64,34 +57,30 @@ def _add_bias(total, bias, group, col_tile, N, ACT: gl.constexpr):
 @gluon.jit
 def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.constexpr, ACT: gl.constexpr):
     """One warpgroup's half of every tile. While it waits for its own step, the other keeps the tensor cores busy."""
-    stage, phase, turn, first = 0, 0, 0, gl.program_id(0)
+    stage, phase, turn, notice = 0, 0, 0, 0
     total = gl.zeros((64, 256), gl.float32, _SUMS)
     words, outer, row, col_tile = to_words(total, buffers.dtype), 0, FAR + 0, 0  # no tile yet: a row that none has
-    for group in range(sizes[1]):
-        start, count, rows, tiles, steps = read_group(sizes, group, FORM)
-        for later in range(0, tiles - first, FORM.programs):
-            corner = (outer, row) if FORM.reduces else (FAR, outer, row)
-            for step in gl.static_range(LEAST_STEPS):
-                running = _start_step(ring, stage, phase, total, step > 0, HALF, FORM)
-                turn = store_quarter(words, results, corner, col_tile, buffers, turn, step, ACT)
-                total = hopper.warpgroup_mma_wait(0, deps=(running,))
-                stage, phase = release(ring, stage, phase)
+    while has_tile(ring, notice, stage, phase):
+        corner = (outer, row) if FORM.reduces else (FAR, outer, row)
+        for step in gl.static_range(LEAST_STEPS):
+            running = start_step(ring, stage, phase, total, step > 0, HALF, FORM)
+            turn = store_quarter(words, results, corner, col_tile, buffers, turn, step, ACT)
+            total = hopper.warpgroup_mma_wait(0, deps=(running,))
+            stage, phase = release(ring, stage, phase)
 
-            row, col_tile = place(first + later, rows, sizes)
-            row += 64 * HALF
-            busy = gl.where(row < rows, steps, LEAST_STEPS)  # a group's last tile may have no rows for this half
-            for _ in range(LEAST_STEPS, busy):
-                total = hopper.warpgroup_mma_wait(0, deps=(_start_step(ring, stage, phase, total, True, HALF, FORM),))
-                stage, phase = release(ring, stage, phase)
-            for _ in range(busy, steps):
-                mbarrier.wait(ring[2].index(stage), phase)
-                stage, phase = release(ring, stage, phase)
+        steps, left = told(ring, notice, STEPS), told(ring, notice, ROWS_LEFT) - 64 * HALF
+        col_tile, outer = told(ring, notice, COL_TILE), told(ring, notice, GROUP if FORM.reduces else END)
+        row = (sizes[2] if FORM.reduces else FAR) - left
+        busy = gl.where(left > 0, steps, LEAST_STEPS)
+        for _ in range(LEAST_STEPS, busy):
+            total = hopper.warpgroup_mma_wait(0, deps=(start_step(ring, stage, phase, total, True, HALF, FORM),))
+            stage, phase = release(ring, stage, phase)
+        stage, phase = pass_over(ring, stage, phase, steps - busy)
 
-            if bias is not None:
-                total = _add_bias(total, bias, group, col_tile, sizes[3], ACT)
-            words = to_words(total, buffers.dtype)
-            outer, row = (group, row) if FORM.reduces else (start + count, FAR - count + row)
-        first = first_of_next_group(first, tiles, FORM)
+        if bias is not None:
+            total = _add_bias(total, bias, told(ring, notice, GROUP), col_tile, sizes[3], ACT)
+        words = to_words(total, buffers.dtype)
+        notice = following(notice)
 
     corner = (outer, row) if FORM.reduces else (FAR, outer, row)
     for step in gl.static_range(LEAST_STEPS):
@@ -99,7 +88,7 @@ def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["offsets", "groups"])
+@gluon.jit(do_not_specialize=["counter", "draws", "offsets", "groups"])
 def hopper_gemm_kernel(
     a,
     b,
@@ -110,6 +99,8 @@ def hopper_gemm_kernel(
     left,
     right,
     activated,
+    counter,
+    draws,
     offsets,
     groups,
     M,
@@ -120,23 +111,15 @@ def hopper_gemm_kernel(
 ):
     """`ragged_rows_kernel` or `ragged_reduction_kernel` for 16-bit operands, with one program a processor."""
     DTYPE: gl.constexpr = activated.dtype if left is None else left.dtype
-    a_blocks = gl.allocate_shared_memory(DTYPE, [2 * STAGES, 64, 64], _BLOCKS)
-    b_blocks = gl.allocate_shared_memory(DTYPE, [STAGES, 256, 64] if FORM.k_contiguous else [STAGES, 64, 256], _BLOCKS)
-    upper = gl.allocate_shared_memory(DTYPE, [2, 64, 64], _BLOCKS)
-    lower = gl.allocate_shared_memory(DTYPE, [2, 64, 64], _BLOCKS)
-    fulls = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empties = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(fulls.index(stage), 1 if FORM.gathers == "" else 129)  # every thread that gathers arrives too
-        mbarrier.init(empties.index(stage), 2)
-    hopper.fence_async_shared()
-
-    ring, sizes, results = (a_blocks, b_blocks, fulls, empties), (offsets, groups, M, N, K), (left, right, activated)
+    ring = new_ring(DTYPE, FORM)
+    upper = gl.allocate_shared_memory(DTYPE, [2, 64, 64], BLOCKS)
+    lower = gl.allocate_shared_memory(DTYPE, [2, 64, 64], BLOCKS)
+    sizes, results = (offsets, groups, M, N, K), (left, right, activated)
     gl.warp_specialize(
         [
             (_multiply, (results, bias, sizes, ring, upper, 0, FORM, ACT)),
             (_multiply, (results, bias, sizes, ring, lower, 1, FORM, ACT)),
-            (load, (a, b, low, factor, order, sizes, ring, FORM)),
+            (load, (a, b, low, factor, order, (counter, draws), sizes, ring, FORM)),
         ],
         [4, 4],
         [232, 40] if FORM.gathers == "" else [224, 56],  # registers; the first warpgroup gets the rest of 3 x 168
@@ -157,7 +140,7 @@ def in_groups(matrix: Operand | None, cols: int = 64) -> Any:
     return TensorDescriptor(matrix, shape, [2**34 - stride, stride, stride, 1], [1, 1, 64, cols], layout)
 
 
-def _form(a: Operand, b: Operand, reduces: bool, k_contiguous: bool) -> tuple[Form, torch.Tensor | None]:
+def form_of(a: Operand, b: Operand, reduces: bool, k_contiguous: bool) -> tuple[Form, torch.Tensor | None]:
     programs = current_target().processors
     for name, operand in (("a", a), ("b", b)):
         if isinstance(operand, Gathered):
@@ -185,16 +168,18 @@ def rows_on_hopper(
     The term's factor comes likewise.
     """
     block = [1, 2, 128, 64] if epilogue.paired else [1, 256, 64] if k_contiguous else [1, 64, 256]
-    form, order = _form(a, view, False, k_contiguous)
+    form, order = form_of(a, view, False, k_contiguous)
     bias = None if bias is None else bias.contiguous()  # no registers are left for an address a column
     further = (in_groups(term.rows), whole(term.factor, block)) if term else (None, None)
     form = form._replace(further=cdiv(term.rows.shape[1], 64) if term else 0)
     operands = in_groups(a), whole(view, block), *further, order, strided(bias)
-    _launch(form, epilogue, *operands, *map(in_groups, results), offsets, view.shape[0], None, N, a.shape[1])
+    sizes = *turns_for(offsets, a.shape[0] * a.shape[1] * N), offsets, view.shape[0], None, N, a.shape[1]
+    _launch(form, epilogue, *operands, *map(in_groups, results), *sizes)
 
 
 def reduction_on_hopper(a: Rows, b: Rows, c: torch.Tensor, offsets: torch.Tensor) -> None:
     """At most one operand is gathered."""
-    form, order = _form(a, b, True, False)
+    form, order = form_of(a, b, True, False)
     operands = in_groups(a), in_groups(b, 256), None, None, order, None
-    _launch(form, IDENTITY, *operands, whole(c, [1, 64, 64]), None, None, offsets, *c.shape, None)
+    sizes = *turns_for(offsets, a.shape[0] * a.shape[1] * b.shape[1]), offsets, *c.shape, None
+    _launch(form, IDENTITY, *operands, whole(c, [1, 64, 64]), None, None, *sizes)

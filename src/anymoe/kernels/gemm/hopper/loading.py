@@ -5,7 +5,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from anymoe.kernels.addressing import at
-from anymoe.kernels.gemm.hopper.ring import FAR, advance, barrier, first_of_next_group, place, read_group
+from anymoe.kernels.gemm.hopper.ring import FAR, LEAST_STEPS, advance, claim
+from anymoe.kernels.gemm.hopper.tiles import announce, next_tile, place, read_group
 
 WIDE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread, 128 a row
 load_async = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # both renamed in Triton 3.8
@@ -42,26 +43,34 @@ def _load_weights(b, group, k, col_tile, full, block, FORM: gl.constexpr):
 
 
 @gluon.jit
-def load(a, b, low, factor, order, sizes, ring, FORM: gl.constexpr):
+def _await_gathers(full, FORM: gl.constexpr):
+    """Each thread arrives once its copies have."""
+    if FORM.gathers != "":
+        async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def load(a, b, low, factor, order, turns, sizes, ring, FORM: gl.constexpr):
     """Whatever lies outside a group or a matrix arrives as zeros."""
     _, groups, M, N, K = sizes
-    a_blocks, b_blocks, fulls, empties = ring
-    stage, phase, first = 0, 1, gl.program_id(0)  # a new barrier counts as past phase 1, so the first round is free
+    a_blocks, b_blocks = ring[0], ring[1]
+    stage, phase = 0, 1  # a new barrier counts as past phase 1, so the first round is free
+    notice, tile, before = 0, gl.program_id(0), 0
     for group in range(groups):
-        start, count, rows, tiles, steps = read_group(sizes, group, FORM)
-        for later in range(0, tiles - first, FORM.programs):
-            row, col_tile = place(first + later, rows, sizes)
+        start, count, rows, tiles = read_group(sizes, group, FORM)
+        steps = gl.maximum(gl.cdiv(count if FORM.reduces else K, 64) + FORM.further, LEAST_STEPS)
+        while tile - before < tiles:
+            row, col_tile = place(tile - before, rows, N)
             if FORM.gathers != "" and FORM.reduces:
                 upcoming = _slots(order, start, count, 0)
             elif FORM.gathers != "":
                 halves = _slots(order, start, count, row), _slots(order, start, count, row + 64)
+            notice = announce(ring, notice, (steps, rows - row, col_tile, group, start + count))
 
             for k in range(0, (steps - FORM.further) * 64, 64):
                 if FORM.gathers != "" and FORM.reduces:
                     slots, upcoming = upcoming, _slots(order, start, count, k + 64)
-                mbarrier.wait(empties.index(stage), phase)
-                barrier()  # no warp may fall a whole round behind
-                full = fulls.index(stage)
+                full = claim(ring, stage, phase)
                 mbarrier.expect(full, 2 * 64 * (128 * (FORM.gathers != "a") + 256 * (FORM.gathers != "b")))
 
                 if FORM.gathers == "b":
@@ -80,20 +89,22 @@ def load(a, b, low, factor, order, sizes, ring, FORM: gl.constexpr):
                         _load_rows(a, start, count, k, own, full, block)
                     else:
                         _load_rows(a, start, count, own, k, full, block)
-                if FORM.gathers != "":
-                    async_copy.mbarrier_arrive(full, increment_count=False)
-                stage, phase = advance(stage, phase)
+                _await_gathers(full, FORM)
+                stage, phase = advance(ring, stage, phase)
 
             for r in range(0, FORM.further * 64, 64):
                 if low is not None:
-                    mbarrier.wait(empties.index(stage), phase)
-                    barrier()
-                    full = fulls.index(stage)
+                    full = claim(ring, stage, phase)
                     mbarrier.expect(full, 2 * 64 * (128 + 256))
                     _load_weights(factor, group, r, col_tile, full, b_blocks.index(stage), FORM)
                     for half in gl.static_range(2):
                         _load_rows(low, start, count, row + 64 * half, r, full, a_blocks.index(2 * stage + half))
-                    if FORM.gathers != "":
-                        async_copy.mbarrier_arrive(full, increment_count=False)
-                    stage, phase = advance(stage, phase)
-        first = first_of_next_group(first, tiles, FORM)
+                    _await_gathers(full, FORM)
+                    stage, phase = advance(ring, stage, phase)
+            tile = next_tile(tile, turns, FORM)
+        before += tiles
+
+    announce(ring, notice, (0,))
+    full = claim(ring, stage, phase)
+    mbarrier.arrive(full)
+    _await_gathers(full, FORM)

@@ -45,6 +45,11 @@ def _half(words, WHICH: gl.constexpr):
 
 
 @gluon.jit
+def quarter_of(words, NTH: gl.constexpr, DTYPE: gl.constexpr):
+    return _to_block(_half(_half(words, NTH // 2), NTH % 2), DTYPE)
+
+
+@gluon.jit
 def _activate(gate, up, ACT: gl.constexpr):
     value = gate_term(gate, ACT)[0]
     return value * up_term(up, ACT)[0] if ACT.gated else value
