@@ -108,9 +108,12 @@ async def ask_all(port, requests):
 
 def serve_vllm(args, pipe):
     """With the batch sizes that its own server takes on an H100, and fewer sizes of graphs."""
-    sys.path[:0] = args.vllm_path
-    os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)  # for the processes that it starts
+    if args.vllm_path:
+        ours = {*map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))}
+        sys.path[:] = args.vllm_path + [folder for folder in sys.path if folder not in ours]
+        os.environ["PYTHONPATH"] = os.pathsep.join(args.vllm_path)  # for the processes that it starts
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # its engine steps in this process
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")  # FlashInfer fetches or builds its kernels when it starts
     from transformers import GptOssConfig, Qwen3MoeConfig
     from vllm import LLM, SamplingParams
 
@@ -171,7 +174,7 @@ def main():
     parser.add_argument("--model", choices=["qwen3-30b", "gpt-oss-20b", "tiny"], default="qwen3-30b")
     parser.add_argument("--cache", type=int, default=180_000, help="tokens")
     parser.add_argument("--rounds", type=int, default=2, help="of all but the arrivals")
-    parser.add_argument("--vllm-path", nargs="*", default=[], help="where to import vLLM and its transformers from")
+    parser.add_argument("--vllm-path", nargs="*", default=[], help="vLLM's PYTHONPATH, in place of this one's")
     parser.add_argument("--wait-for", type=Path, help="after starting, time only once this file exists")
     parser.add_argument("--out", type=Path)
     args = parser.parse_args()
@@ -201,6 +204,7 @@ def main():
     for run, (name, _, requests) in itertools.product(runs.values(), loads(random.Random(-1), vocabulary, scale)):
         if name not in ("arrivals", "32,768 tokens"):
             run([request._replace(tokens=3) for request in requests])
+    print(f"Warm after {time.perf_counter() - started:.0f} s", flush=True)
     while args.wait_for and not args.wait_for.exists():
         time.sleep(0.1)
 

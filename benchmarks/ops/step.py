@@ -23,7 +23,7 @@ def measure(call):
     }
     if not max(map(worst_row, work["fp8_rowwise"](), work["bf16"]())) < 0.3:
         raise SystemExit("FP8's results differ from bf16's")
-    times = in_turns(work | {"cuBLAS bound": cublas_bound(call)}, upstream.device, 200)
+    times = in_turns(work | {"cuBLAS bound": cublas_bound(call)}, upstream.device, 400, rounds=5)
     return {name: round(ms, 3) for name, ms in times.items()}
 
 
