@@ -1,4 +1,4 @@
-"""Measure tables of docs/benchmarks.md, each into a file that records its command, commit and card.
+"""Measure the manual's tables, each into a file that records its command, commit and card.
 
     python benchmarks/figures.py training serving     # without names, it lists them
 
@@ -15,27 +15,31 @@ from typing import Annotated
 
 import typer
 
+SERVING = "benchmarks/models/serve.py anymoe vllm --cache 140000 --rounds 1"
 COMMANDS = {
-    "host": "ops/host.py",
-    "training": "ops/speed.py run",
-    "kernel_times": "ops/kernel_times.py --model qwen3-30b --model deepseek-v3-ep8",
-    "scaling": "ops/scaling.py",
-    "model": "models/train.py",
-    "lora": "models/lora.py",
-    "finetune": "models/finetune.py",
-    "cold_start": "ops/cold_start.py",
-    "packed": "ops/packed.py --peers",
-    "serving": "models/serve.py anymoe vllm --cache 140000 --rounds 1",
-    "serving_gpt_oss": "models/serve.py anymoe vllm --model gpt-oss-20b --cache 140000 --rounds 1",
-    "generate": "models/generate.py",
-    "sharded": "parallel/sharded.py --rounds 3",
-    "exchange": "parallel/exchange.py",
-    "overlap": "parallel/overlap.py",
-    "invariance": "ops/invariance.py",
-    "step": "ops/step.py",
-    "fp8": "ops/fp8.py",
-    "fp8_quality": "ops/fp8_quality.py",
-    "norm": "ops/norm.py",
+    "host": "benchmarks/ops/host.py",
+    "training": "benchmarks/ops/speed.py run",
+    "kernel_times": "benchmarks/ops/kernel_times.py --model qwen3-30b --model deepseek-v3-ep8",
+    "scaling": "benchmarks/ops/scaling.py",
+    "model": "benchmarks/models/train.py",
+    "lora": "benchmarks/models/lora.py",
+    "finetune": "benchmarks/models/finetune.py",
+    "cold_start": "benchmarks/ops/cold_start.py",
+    "packed": "benchmarks/ops/packed.py --peers",
+    "serving": SERVING,
+    "serving_gpt_oss": f"{SERVING} --model gpt-oss-20b",
+    "generate": "benchmarks/models/generate.py",
+    "sharded": "benchmarks/parallel/sharded.py --rounds 3",
+    "exchange": "benchmarks/parallel/exchange.py",
+    "overlap": "benchmarks/parallel/overlap.py",
+    "invariance": "benchmarks/ops/invariance.py",
+    "step": "benchmarks/ops/step.py",
+    "fp8": "benchmarks/ops/fp8.py",
+    "fp8_quality": "benchmarks/ops/fp8_quality.py",
+    "norm": "benchmarks/ops/norm.py",
+    "load_memory": "benchmarks/models/load_memory.py",
+    "quantized_quality": "benchmarks/models/quantized_quality.py",
+    "machines": "-m torch.distributed.run --nproc-per-node 4 benchmarks/parallel/machines.py",
 }
 
 
@@ -45,12 +49,12 @@ def main(
     local: Annotated[str, typer.Option(help="The script's options for this machine, such as a peer's path.")] = "",
 ):
     if not names or not COMMANDS.keys() >= set(names):
-        raise SystemExit("\n".join(f"{name:16}benchmarks/{command}" for name, command in COMMANDS.items()))
+        raise SystemExit("\n".join(f"{name:19}python {command}" for name, command in COMMANDS.items()))
     if subprocess.check_output(["git", "status", "--porcelain", "src", "benchmarks/*.py"]):
         raise SystemExit("Commit your changes first, or the figures would name a commit that they are not from.")
     commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], text=True).strip()
     for name in names:
-        command = f"benchmarks/{COMMANDS[name]}"
+        command = COMMANDS[name]
         with tempfile.NamedTemporaryFile("r") as file:
             subprocess.run([sys.executable, *command.split(), *shlex.split(local), "--out", file.name], check=True)
             figures = {"command": command, "commit": commit, **json.load(file)}

@@ -1,6 +1,6 @@
 """Peak memory and speed of PEFT's LoRA on Qwen3-30B-A3B at full size, with random NVFP4 experts.
 
-    python benchmarks/models/finetune.py [--rank 8] [--tokens 4096] [--out benchmarks/data/finetune.json]
+    python benchmarks/models/finetune.py [--rank 8] [--tokens 4096] [--out FILE]
 
 Attention and experts are adapted, in PEFT's fp32. One sequence a step, with AdamW, gradient checkpointing and the loss
 in chunks, as `SFTTrainer` has it. The same batch is repeated, so its loss must fall.

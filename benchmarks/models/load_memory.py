@@ -1,6 +1,6 @@
 """The peak memory of `anymoe.load`, beside the size of the model that it returns. Needs Linux.
 
-    python benchmarks/models/load_memory.py --out benchmarks/data/load_memory.json
+    python benchmarks/models/load_memory.py --out FILE
 
 It writes layers of Qwen3-30B-A3B's size with random weights, in bf16 (1.2 GB a layer) and as modelopt's NVFP4, and
 loads each in a new process. The host's peak is the growth of its resident memory, which counts mapped files too.

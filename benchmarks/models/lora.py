@@ -1,6 +1,6 @@
 """PEFT's LoRA on the experts of Qwen3-30B-A3B cut to 12 layers: on transformers' code, patched, and packed.
 
-    python benchmarks/models/lora.py [--tokens 2048]... [--out benchmarks/data/lora.json]
+    python benchmarks/models/lora.py [--tokens 2048]... [--out FILE]
 
 A step is the loss, backward under gradient checkpointing and fused AdamW, for one sequence. The weights are random, in
 bf16, and the adapters have rank 16. All versions share them, but that NVFP4's experts are packed copies. The GPU's time

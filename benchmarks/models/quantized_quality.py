@@ -1,6 +1,6 @@
 """A real model's perplexity on real text, as it was saved and with its experts packed in each format.
 
-    python benchmarks/models/quantized_quality.py --out benchmarks/data/quantized_quality.json
+    python benchmarks/models/quantized_quality.py --out FILE
 
 The default text is Python's documentation as it ships for `help()` (copyright Python Software Foundation, PSF License).
 Windows are taken evenly from all of it, and each is scored alone. A CPU computes in fp32, on the same bf16 weights.

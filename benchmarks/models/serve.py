@@ -76,9 +76,7 @@ def serve_anymoe(args, pipe):
     from random_models import packed_model
 
     model = packed_model(sizes_of(args), "mxfp4" if args.model == "gpt-oss-20b" else "nvfp4")
-    model.model.embed_tokens.weight.data *= (
-        50  # so tokens stay distinct through the layers, and spread over the experts
-    )
+    model.model.embed_tokens.weight.data *= 50  # tokens then stay distinct, and spread over the experts
     runner, size = open_runner(model, CONTEXT, serving=True, cache_tokens=args.cache), model.config.vocab_size
     server = serve(
         Engine(runner, frozenset()), Preparer("m", letters_tokenizer(size), CONTEXT, size, frozenset()), None
@@ -104,6 +102,15 @@ async def ask(port, request, start):
 async def ask_all(port, requests):
     start = time.perf_counter()
     return await asyncio.gather(*(ask(port, request, start) for request in requests))
+
+
+def spread_routing(model):
+    """As in `serve_anymoe`. Among vLLM's dummy weights, gpt-oss's biases would send all tokens to the same experts."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("router.bias"):
+            parameter.data.zero_()
+        elif name.endswith(("embedding.weight", "embed_tokens.weight")):
+            parameter.data.normal_()
 
 
 def serve_vllm(args, pipe):
@@ -138,6 +145,7 @@ def serve_vllm(args, pipe):
         max_num_batched_tokens=8192, gpu_memory_utilization=0.05, kv_cache_memory_bytes=args.cache * token,
         compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 128, 192, 256, 512]},
     ).llm_engine  # fmt: skip
+    engine.apply_model(spread_routing)
     names = map(str, itertools.count())
     gc.freeze()
     pipe.send(None)
@@ -202,7 +210,7 @@ def main():
             runs[name] = lambda requests, port=port: asyncio.run(ask_all(port, requests))
     vocabulary, scale = config_of(sizes_of(args)).vocab_size, 32 if args.model == "tiny" else 1
     for run, (name, _, requests) in itertools.product(runs.values(), loads(random.Random(-1), vocabulary, scale)):
-        if name not in ("arrivals", "32,768 tokens"):
+        if name != "32,768 tokens":
             run([request._replace(tokens=3) for request in requests])
     print(f"Warm after {time.perf_counter() - started:.0f} s", flush=True)
     while args.wait_for and not args.wait_for.exists():

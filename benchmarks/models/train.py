@@ -1,6 +1,6 @@
 """A training step of Qwen3-30B-A3B cut to four layers, with random weights: as transformers runs it, and patched.
 
-    python benchmarks/models/train.py [--batch 4] [--length 4096] [--out benchmarks/data/model.json]
+    python benchmarks/models/train.py [--batch 4] [--length 4096] [--out FILE]
 
 A step is the loss, backward and fused AdamW, all in bf16. Both versions share one set of weights and optimizer states.
 """

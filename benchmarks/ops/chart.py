@@ -36,7 +36,7 @@ def speed():
     lower.suptitle("Serving it with NVFP4 experts, on an H100.", x=0.01, ha="left", weight="bold")
     (experts, model, lora), (one, many, layer) = upper.subplots(1, 3), lower.subplots(1, 3)
 
-    rows = figures("speed")["training"]["qwen3-30b"]
+    rows = figures("training")["training"]["qwen3-30b"]
     steps = {name: rows[name]["step_ms"] for name in ("anymoe", "SonicMoE", "torch.compile")}
     bars(experts, "One layer's experts, H200", steps, 1)
     rows = figures("model")["rows"]
@@ -45,7 +45,7 @@ def speed():
     bars(lora, "LoRA through PEFT at 12 layers, H100", {"anymoe": rows["bf16"], "transformers": rows["PEFT"]})
 
     for axes, load, title in ((one, "1 greedy", "One request"), (many, "64 greedy", "64 requests")):
-        rows = figures("serve")["results"][load]
+        rows = figures("serving")["results"][load]
         rates = {name: rows[name.lower()][0]["tokens_per_second"] for name in ("anymoe", "vLLM")}
         bars(axes, f"{title}, tokens/s: longer is faster", rates)
     rows = {(row["case"], row["tokens"]): row["microseconds"] for row in figures("packed")["rows"]}

@@ -1,6 +1,6 @@
 """Time the FP8 grouped GEMM and column-wise group quantizing beside PyTorch and torchao, on one GPU.
 
-    python benchmarks/ops/fp8.py --out benchmarks/data/fp8.json
+    python benchmarks/ops/fp8.py --out FILE
 
 `speed.py` times the experts' whole step in FP8.
 """

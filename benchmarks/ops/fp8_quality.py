@@ -1,6 +1,6 @@
 """Train one small MoE language model in bf16, FP8 and MXFP8, from the same weights on the same batches.
 
-    python benchmarks/ops/fp8_quality.py --out benchmarks/data/fp8_quality.json
+    python benchmarks/ops/fp8_quality.py --out FILE
 
 The model predicts the bytes of Python's documentation as it ships for `help()` (copyright Python Software Foundation,
 PSF License). Every tenth paragraph is held out. All of its feed-forward work is in the routed experts.

@@ -1,6 +1,6 @@
 """Time the residual add and RMSNorm, forward and backward, beside other libraries on one GPU.
 
-    python benchmarks/ops/norm.py --out benchmarks/data/norm.json
+    python benchmarks/ops/norm.py --out FILE
 
 The peers are Liger 0.8.7 and quack 0.3.11. One that is missing or fails is reported, and the rest go on.
 """

@@ -1,6 +1,6 @@
 """One layer of packed experts beside anymoe's own bf16, and beside Humming or Marlin, in turns.
 
-    python benchmarks/ops/packed.py [MODEL:FORMAT]... [--peers] [--out benchmarks/data/packed.json]
+    python benchmarks/ops/packed.py [MODEL:FORMAT]... [--peers] [--out FILE]
 
 Every result is first compared with that of bf16 experts that hold the decoded weights. Inference is timed in a CUDA
 graph, and the step with the input's gradient eagerly. The cases compile side by side, and are timed one at a time.

@@ -1,6 +1,6 @@
 """How the time and memory of qwen3-30b's training step grow with the tokens.
 
-python benchmarks/ops/scaling.py [--out benchmarks/data/scaling.json]
+python benchmarks/ops/scaling.py [--out FILE]
 """
 
 import json

@@ -1,7 +1,7 @@
 """Time anymoe beside other libraries on one GPU, and save the figures for `chart.py`.
 
     python benchmarks/ops/speed.py compile     # optional: fills the compilers' caches from parallel processes
-    python benchmarks/ops/speed.py run --out benchmarks/data/speed.json
+    python benchmarks/ops/speed.py run --out FILE
 
 docs/benchmarks.md names the peers' versions.
 """

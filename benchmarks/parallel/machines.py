@@ -1,6 +1,6 @@
 """Count the bytes that cross between two machines, which four CPU ranks stand for, in one layer's training step.
 
-    torchrun --nproc-per-node 4 benchmarks/parallel/machines.py --out benchmarks/data/machines.json
+    torchrun --nproc-per-node 4 benchmarks/parallel/machines.py --out FILE
 
 Tokens have DeepSeek-V3's width and choose 8 of 256 experts within 4 of 8 groups: evenly, as the calculation has it, or
 by its router. The experts are narrow, which changes no byte that travels. All that is handed to an all-to-all counts.

@@ -1,6 +1,6 @@
 """How much of a link's time `overlap` hides, what it costs on a free link, and its peak memory: on one GPU.
 
-    python benchmarks/parallel/overlap.py --out benchmarks/data/overlap.json
+    python benchmarks/parallel/overlap.py --out FILE
 
 The one rank sends its tokens to itself. A stand-in for the link then holds 16 processors, on the transfer's stream and
 for a time in proportion to the bytes: in all, 30% of the step with `overlap=1` and a free link.

@@ -1,6 +1,6 @@
 """Time a sharded layer on one rank beside the unsharded one: what sharding costs before any byte crosses a link.
 
-    python benchmarks/parallel/sharded.py --out benchmarks/data/sharded.json
+    python benchmarks/parallel/sharded.py --out FILE
 
 By default a rank that is alone exchanges nothing. With a transport named, it does all that it would do among others,
 and sends every token to itself. An eager step may wait for the host, so those that a CUDA graph can hold are also

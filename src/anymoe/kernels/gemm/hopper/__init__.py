@@ -8,6 +8,6 @@ import triton
 
 from anymoe.kernels.addressing import INTERPRETED
 
-# Gluon changes between releases, and a misplaced barrier gives wrong numbers. These have been tested on a GPU.
+# Gluon changes between releases, and a misplaced barrier gives wrong numbers. docs/targets.md says which have run.
 RELEASES = ("3.6", "3.7", "3.8", "3.9")
 ENABLED = ".".join(triton.__version__.split(".")[:2]) in RELEASES and not INTERPRETED.value
