@@ -8,6 +8,7 @@ import torch
 
 import anymoe
 from anymoe.activation import NAMED
+from anymoe.bench.measure import graphed, training_step
 from calls import experts_call, grouped_mm_call, laid_out, replace, with_adapters, with_layouts
 from reference import assert_matches_reference, assert_same_bits, poisoned, results
 
@@ -165,6 +166,18 @@ def test_any_number_of_programs_gives_the_same_bits_every_run(device, forms, int
             for _ in range(20):
                 assert_same_bits(first, results(call))
     assert {form.programs for form in forms} == {3, processors}
+
+
+def test_each_replay_of_a_graph_draws_its_tiles_anew(device, forms):
+    call = experts_call(device, **NARROW)
+    step, captured = training_step(call.func, call, torch.randn_like(call.args[0])), []
+    expected = step()
+    replay = graphed(lambda: captured.append(step()))
+    for _ in range(2):
+        for tensor in captured[-1]:
+            tensor.fill_(torch.nan)
+        replay()
+        assert_same_bits(dict(enumerate(expected)), dict(enumerate(captured[-1])))
 
 
 def test_an_unknown_triton_gets_the_portable_kernels(device, forms, monkeypatch):

@@ -140,6 +140,19 @@ def test_the_launches_of_each_kind_of_step():
     assert run(count_launches) == [11, 14, 15, 5, 30, 27, 13, 2, 3, 4, 2, 8, 3]
 
 
+def backward_kernels(invariant):
+    install()
+    with anymoe.batch_invariant(invariant):
+        step(OPERATORS["experts"].build(WIDE, 300, torch.bfloat16, "cpu"))
+    return {kernel.name for kernel, *_ in launches if "backward" in kernel.name}
+
+
+@pytest.mark.skipif(not hopper.ENABLED, reason="needs a Triton that Hopper's kernel knows")
+def test_under_batch_invariance_many_rows_get_the_backward_kernel_of_few():
+    assert run(backward_kernels, False) == {"hopper_backward_kernel"}
+    assert run(backward_kernels, True) == {"activation_backward_kernel"}
+
+
 def new_token_counts():
     install()
     call = experts_call("cpu", tokens=1200, hidden=288, intermediate=160)

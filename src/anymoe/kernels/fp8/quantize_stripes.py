@@ -1,7 +1,7 @@
-"""FP8 with a scale for each column of each group, in one kernel that reads the rows from memory once.
+"""FP8 with a scale for each column of each group, in one kernel.
 
 A program takes a stripe: some columns of one group. It finds their largest values, and then quantizes them from the
-last row to the first, while they are still in L2. That needs many groups, or wide ones, to keep the GPU busy.
+last row to the first, while a short stripe is still in L2. It takes many groups, or wide ones, to fill the GPU.
 """
 
 import torch
@@ -53,6 +53,7 @@ def quantize_stripes_kernel(
         if offsets is None:
             start, count = at(group, x[1]), height
         else:
+            tl.static_assert(ROWS % CHUNK == 0)
             top = tl.load(offsets + group)
             start, count = at(top, x[2]), tl.load(offsets + group + 1) - top
         multiplier, scale = multiplier_and_scale(_largest(x, start, count, col, width, ROWS), q.dtype.element_ty, False)

@@ -141,7 +141,10 @@ def activation_backward(
 def fused_backward_for(
     grad: Rows, b: Stack, pre: torch.Tensor, epilogue: Epilogue
 ) -> Callable[..., tuple[torch.Tensor, ...]] | None:
-    """A launcher that does `ragged_rows` and then `activation_backward` in one kernel, if there is one for these."""
+    """A launcher that does `ragged_rows` and then `activation_backward` in one kernel, if there is one for these.
+
+    It leaves the skipped rows unwritten.
+    """
     if not fuses_backward(source(grad)[0], b, pre, epilogue):
         return None
     from anymoe.kernels.gemm.hopper.backward import backward_on_hopper

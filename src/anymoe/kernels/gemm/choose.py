@@ -79,7 +79,12 @@ def for_rows(
 
 
 def fuses_backward(grad: torch.Tensor, b: Stack, pre: torch.Tensor, epilogue: Epilogue) -> bool:
-    """Whether Hopper's kernel for the activation's backward takes the product of grad's rows with b [G,K,N]."""
+    """Whether Hopper's kernel for the activation's backward takes the product of grad's rows with b [G,K,N].
+
+    It sums a routing weight's gradient in another order than the kernel for few rows, which invariance forbids.
+    """
+    if invariant():
+        return False
     if not (isinstance(b, torch.Tensor) and epilogue.paired and on_hopper(b.dtype, pre.shape[0] // len(b), b.shape[2])):
         return False
     stored = b.mT if b.stride(1) == 1 else b

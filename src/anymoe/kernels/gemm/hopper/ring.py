@@ -33,6 +33,7 @@ class Form(NamedTuple):
 def ring_of(a_blocks, b_blocks, FORM: gl.constexpr):
     """The blocks, their barriers, and the room for `tiles.announce`."""
     STAGES: gl.constexpr = FORM.stages
+    gl.static_assert(STAGES <= 4, "with more, a notice could be overwritten before it is read")
     fulls = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empties = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
