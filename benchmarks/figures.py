@@ -37,7 +37,11 @@ COMMANDS = {
     "fp8": "benchmarks/ops/fp8.py",
     "fp8_quality": "benchmarks/ops/fp8_quality.py",
     "norm": "benchmarks/ops/norm.py",
-    "load_memory": "benchmarks/models/load_memory.py",
+    "hardware": "benchmarks/check/hardware.py",
+    "export_vllm": "benchmarks/models/export_vllm.py",
+    "load_memory": "benchmarks/models/load_memory.py --experts 32",
+    "export_memory": "benchmarks/models/export_memory.py --experts 32",
+    "soak": "benchmarks/models/serve_soak.py",
     "quantized_quality": "benchmarks/models/quantized_quality.py",
     "machines": "-m torch.distributed.run --nproc-per-node 4 benchmarks/parallel/machines.py",
 }

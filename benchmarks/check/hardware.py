@@ -1,6 +1,6 @@
 """Holds the checker's verdicts against a real NVIDIA GPU. Needs `compute-sanitizer`, and about 60 GB of GPU memory.
 
-    python benchmarks/check/hardware.py
+    python benchmarks/check/hardware.py [--out FILE]
 
 - Each of anymoe's kernels takes the shared memory that was predicted.
 - Kernels judged to overflow go wrong at that size, and not at the size before.
@@ -9,6 +9,7 @@
 The parts run in parallel, each in its own process. Exits with 1 if any disagrees or fails.
 """
 
+import argparse
 import ast
 import json
 import os
@@ -27,6 +28,7 @@ import triton
 import triton.language as tl
 
 from anymoe import check
+from anymoe.bench.measure import describe
 from anymoe.cli.check import launch_operators
 from anymoe.shapes import PRESETS
 
@@ -34,7 +36,7 @@ MODELS = {"qwen3-30b": 4096, "gpt-oss-20b": 512, "llama4-maverick-tp4": 16384}  
 OVERRUNS = Path(__file__).parents[2] / "tests/check/inductor/overruns.py"
 WIDTH = 2**20
 LAST_SAFE = 2**31 // WIDTH  # rows
-SECONDS = 240
+SECONDS = 1800
 
 
 @triton.jit
@@ -144,7 +146,7 @@ def inductor():
 
 def part(function, *args, sanitize=False):
     """Runs a function of this file in a new process. Returns its result, or None, and its output."""
-    command = [sys.executable, __file__, function.__name__, *map(str, args)]
+    command = [sys.executable, __file__, "--part", function.__name__, *map(str, args)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     if sanitize:  # PyTorch's allocator would hide an overrun
         command = ["compute-sanitizer", "--report-api-errors", "no", "--print-limit", "5", *command]
@@ -168,7 +170,7 @@ def observed(name, result, output):
     return ("safe", "right") if result[name] else ("overflow", "wrong result")
 
 
-def main():
+def main(out):
     with ThreadPoolExecutor(16) as pool:
         below = pool.submit(part, marked, LAST_SAFE, *PROBES, sanitize=True)
         above = {name: pool.submit(part, marked, LAST_SAFE + 1, name, sanitize=True) for name in PROBES}
@@ -199,10 +201,18 @@ def main():
     for title, predicted, real, same in table:
         print(f"{'agrees' if same else 'DIFFERS':9}{title:52}{predicted!s:35} {real}")
     print(f"{sum(row[-1] for row in table)} of {len(table)} agree; {len(failures)} parts failed")
+    if out:
+        rows = {title: f"{predicted} predicted, {real} seen" for title, predicted, real, _ in table}
+        counts = {"agree": sum(row[-1] for row in table), "failed": [*failures]}
+        out.write_text(json.dumps(describe(torch.device("cuda")) | counts | {"comparisons": rows}) + "\n")
     return int(bool(failures) or not all(row[-1] for row in table))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        sys.exit(main())
-    print("\nresult:", json.dumps(globals()[sys.argv[1]](*sys.argv[2:])), flush=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path)
+    parser.add_argument("--part", nargs="+", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.part:
+        sys.exit(main(args.out))
+    print("\nresult:", json.dumps(globals()[args.part[0]](*args.part[1:])), flush=True)

@@ -1,6 +1,6 @@
 """Has vLLM generate from tiny exports, and compares its log-probabilities with anymoe's for the same folders.
 
-    python benchmarks/models/export_vllm.py [--vllm FOLDER] [--cases qwen3_moe:int4 ...]
+    python benchmarks/models/export_vllm.py [--vllm FOLDER] [--cases qwen3_moe:int4 ...] [--out FILE]
 
 It needs an NVIDIA GPU. Each case has two processes: one exports and scores, in fp32 on the CPU, and one runs vLLM.
 Errors are mean differences over the 20 likeliest tokens of each step. Two wrong models give them a scale: the one that
@@ -134,12 +134,13 @@ def main():
     parser.add_argument("--cases", nargs="+", default=CASES, help="FAMILY:FORMAT; lora merges adapters, in bf16")
     parser.add_argument("--limit", type=float, default=180, help="seconds for everything")
     parser.add_argument("--logs", type=Path, help="a folder to keep each process's output in")
+    parser.add_argument("--out", type=Path)
     parser.add_argument("--job", nargs=3, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.job:
         return {"export": export, "generate": generate}[args.job[0]](args.job[1], Path(args.job[2]))
 
-    began, right = time.monotonic(), True
+    began, rows = time.monotonic(), {}
     with tempfile.TemporaryDirectory() as work:
         folders = {case: Path(work, case.replace(":", "-")) for case in args.cases}
         running = {case: start(case, folder, args.vllm) for case, folder in folders.items()}
@@ -156,10 +157,16 @@ def main():
                 row = {"ok": False, "why": "failed" if failed else "late"} | {k: v[-400:] for k, v in logs.items()}
                 row = json.loads(result.read_text()) if result.exists() else row
                 print(json.dumps({"case": case, "seconds": seconds} | row), flush=True)
-                right &= row["ok"]
+                rows[case] = row
                 for job, text in logs.items() if args.logs else ():
                     (args.logs / f"{folders[case].name}-{job}.log").write_text(text)
-    return not right
+    if args.out:
+        import torch
+
+        from anymoe.bench.measure import describe
+
+        args.out.write_text(json.dumps(describe(torch.device("cuda")) | {"cases": rows}) + "\n")
+    return not all(row["ok"] for row in rows.values())
 
 
 if __name__ == "__main__":

@@ -194,7 +194,8 @@ def main():
         theirs.close()
     import torch
 
-    from random_models import GPU, config_of
+    from anymoe.bench.measure import describe
+    from random_models import DEVICE, GPU, config_of
 
     if "vllm" in pipes:
         pipes["vllm"].send(sizes_of(args))
@@ -230,8 +231,7 @@ def main():
             print(f"{load:14} {name:7}", json.dumps(row), flush=True)
             results.setdefault(load, {}).setdefault(name, []).append(row)
             if args.out:
-                head = {"device": torch.cuda.get_device_name() if GPU else "cpu", "model": args.model}
-                args.out.write_text(json.dumps(head | {"results": results}) + "\n")
+                args.out.write_text(json.dumps(describe(DEVICE) | {"model": args.model, "results": results}) + "\n")
     for child in multiprocessing.active_children():
         child.kill()
 

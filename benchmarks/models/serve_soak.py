@@ -1,6 +1,6 @@
 """Keeps `anymoe serve` busy with good requests, hang-ups and bad requests at once, on a tiny model with a small cache.
 
-    python benchmarks/models/serve_soak.py [MINUTES]
+    python benchmarks/models/serve_soak.py [--minutes 10] [--out FILE]
 
 Each good answer must be the one that its request got alone. The server's memory is printed every minute.
 """
@@ -15,10 +15,13 @@ import sys
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import psutil
+import typer
 
-from random_models import TINY, random_model
+from anymoe.bench.measure import describe
+from random_models import DEVICE, TINY, random_model
 from serve import letters_tokenizer
 
 BAD = [b"{", b'{"prompt": [999]}', b'{"prompt": [1], "max_tokens": 1000000}', b'{"prompt": [1], "top_p": "x"}']
@@ -61,7 +64,8 @@ def client(port, seed, known, until, counts):
         counts[seed][kind] += 1
 
 
-def main(minutes):
+def main(minutes: int = 10, out: Path | None = None):
+    megabytes = []
     with tempfile.TemporaryDirectory() as folder:
         random_model(TINY | {"initializer_range": 0.2}).float().save_pretrained(folder)
         letters_tokenizer(256).save_pretrained(folder)
@@ -84,14 +88,17 @@ def main(minutes):
                     thread.start()
                 for minute in range(1, minutes + 1):
                     time.sleep(60)
-                    print(f"minute {minute}: {psutil.Process(server.pid).memory_info().rss / 1e6:.1f} MB", flush=True)
+                    megabytes.append(round(psutil.Process(server.pid).memory_info().rss / 1e6))
+                    print(f"minute {minute}: {megabytes[-1]} MB", flush=True)
                 for thread in threads:
                     thread.join()
             finally:
                 server.terminate()
     print(total := dict(sum(counts, collections.Counter())))
+    if out:
+        out.write_text(json.dumps(describe(DEVICE) | {"requests": total, "memory_mb": megabytes}) + "\n")
     sys.exit(any("lost" in kind for kind in total))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 10)
+    typer.run(main)

@@ -2,7 +2,7 @@
 
     python benchmarks/ops/fp8.py --out FILE
 
-`speed.py` times the experts' whole step in FP8.
+`step.py` times the experts' whole step in FP8.
 """
 
 import functools

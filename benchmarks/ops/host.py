@@ -1,7 +1,6 @@
-"""What a call costs the host, beside stock transformers and another checkout of anymoe, at the qwen3-30b shape.
+"""What a call costs the host, beside stock transformers or another checkout of anymoe, at the qwen3-30b shape.
 
-    git worktree add /tmp/before e6d33cf
-    python benchmarks/ops/host.py --baseline /tmp/before --out FILE
+    python benchmarks/ops/host.py [--baseline CHECKOUT] [--out FILE]
 
 The host's time is the time to enqueue a call on an idle GPU: the median of many, taken in turns. The kernels' own
 time and the peak of memory show what else differs. `--part` runs some parts only, as to compile side by side.

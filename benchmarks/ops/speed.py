@@ -22,13 +22,9 @@ from anymoe.bench.baseline import pytorch_experts
 from anymoe.bench.measure import compare_decoding, compare_training, describe, training_step
 from problems import TOKENS, build, checked_graph, checked_step, cublas_bound, skewed
 
-TRAINERS = ["anymoe FP8", "SonicMoE", "torch.compile", "Liger", "transformers grouped_mm"]
+TRAINERS = ["SonicMoE", "torch.compile", "Liger", "transformers grouped_mm"]
 DECODERS = ["anymoe", "transformers grouped_mm", "transformers batched_mm"]
-ALL = {
-    "anymoe": anymoe.experts,
-    "anymoe FP8": functools.partial(anymoe.experts, precision="fp8_rowwise"),
-    **peers.PEERS,
-}
+ALL = {"anymoe": anymoe.experts, **peers.PEERS}
 PATHS = {"anymoe, portable kernels": {"name": "sm_100"}, "anymoe, pointers": {"descriptors": False}}  # sm_90's tiles
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -54,7 +50,6 @@ def compile_peers(peer: list[str] = TRAINERS):
     jobs = [("SonicMoE", "granite-1b", 2000, tile) for tile in peers.SONIC_TILES[1:]]
     jobs += [("torch.compile", model, None) for model in TOKENS]
     jobs += [("Liger", model, 2048) for model in TOKENS]
-    jobs += [("anymoe FP8", model, 4096) for model in ("qwen3-30b", "mixtral")]
     jobs += zip(["anymoe", *PATHS], ["mixtral", "narrow", "qwen3-30b"], [4096] * 3, strict=True)
     spawn = multiprocessing.get_context("spawn")
     processes = [spawn.Process(target=warm, args=job) for job in jobs if job[0] in [*peer, "anymoe", *PATHS]]
@@ -72,7 +67,7 @@ def beside(model, call, names):
         work["anymoe, every token picks expert 0"] = checked_step(skewed(call), pytorch_experts)
     timed = [((name, "step_ms"), step) for name, step in work.items()]
     if model in ("qwen3-30b", "narrow"):  # steps so short that the host may set the pace
-        for name in sorted(names & {"anymoe", "anymoe FP8", "SonicMoE"}):
+        for name in sorted(names & {"anymoe", "SonicMoE"}):
             try:
                 timed.append(((name, "graph_ms"), checked_graph(ALL[name], call)))
             except RuntimeError as error:

@@ -16,6 +16,7 @@ from calculation import EXPERTS, GROUPS, HIDDEN, TOP_GROUPS, TOP_K, VISIT, chanc
 from torch.distributed.device_mesh import init_device_mesh
 
 import anymoe
+from anymoe.bench.measure import describe
 from anymoe.parallel import shard_experts
 from anymoe.parallel.transport.collective import Collective
 
@@ -45,7 +46,7 @@ def count_bytes():
 
 
 def main(out: Path = Path("machines.json"), tokens: int = 1024):
-    mesh, report = init_device_mesh("cpu", (4,)), {"tokens": tokens}
+    mesh, report = init_device_mesh("cpu", (4,)), describe(torch.device("cpu")) | {"tokens": tokens}
     torch.manual_seed(0)
     kind = {"score": "sigmoid", "groups": GROUPS, "top_groups": TOP_GROUPS, "dtype": torch.bfloat16}
     router, total = anymoe.nn.Router(HIDDEN, EXPERTS, TOP_K, **kind), count_bytes()
