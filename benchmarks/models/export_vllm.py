@@ -120,7 +120,7 @@ def start(case, folder, vllm):
     folder.mkdir(parents=True)
     children = []
     for job, path in (("export", None), ("generate", vllm)):
-        paths = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
+        paths = path or os.environ.get("PYTHONPATH", "")
         with open(folder / f"{job}.log", "w") as log:
             command = [sys.executable, __file__, "--job", job, case, folder]
             environment = OFFLINE | dict(os.environ) | {"PYTHONPATH": paths}
@@ -130,7 +130,7 @@ def start(case, folder, vllm):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--vllm", help="a folder that holds vLLM and what it imports, if it is not installed")
+    parser.add_argument("--vllm", help="vLLM's PYTHONPATH, in place of this one's")
     parser.add_argument("--cases", nargs="+", default=CASES, help="FAMILY:FORMAT; lora merges adapters, in bf16")
     parser.add_argument("--limit", type=float, default=180, help="seconds for everything")
     parser.add_argument("--logs", type=Path, help="a folder to keep each process's output in")
