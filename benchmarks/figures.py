@@ -60,7 +60,8 @@ def main(
     for name in names:
         command = COMMANDS[name]
         with tempfile.NamedTemporaryFile("r") as file:
-            subprocess.run([sys.executable, *command.split(), *shlex.split(local), "--out", file.name], check=True)
+            if subprocess.call([sys.executable, *command.split(), *shlex.split(local), "--out", file.name]):
+                raise SystemExit(f"{name} failed, so its figures stay as they were.")
             figures = {"command": command, "commit": commit, **json.load(file)}
         (folder / f"{name}.json").write_text(json.dumps(figures, indent=1) + "\n")
 
