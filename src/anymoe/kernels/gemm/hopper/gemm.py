@@ -13,7 +13,7 @@ from anymoe.activation import IDENTITY, Epilogue
 from anymoe.kernels.addressing import at, cdiv, strided
 from anymoe.kernels.device import current_target
 from anymoe.kernels.gemm.hopper.loading import load
-from anymoe.kernels.gemm.hopper.ring import BLOCKS, FAR, LEAST_STEPS, Form, new_ring, pass_over, release
+from anymoe.kernels.gemm.hopper.ring import BLOCKS, FAR, LEAST_STEPS, Form, new_ring, release
 from anymoe.kernels.gemm.hopper.storing import store_quarter, to_words
 from anymoe.kernels.gemm.hopper.tiles import (
     COL_TILE,
@@ -21,6 +21,7 @@ from anymoe.kernels.gemm.hopper.tiles import (
     GROUP,
     ROWS_LEFT,
     STEPS,
+    fixed_turns,
     following,
     has_tile,
     told,
@@ -71,11 +72,9 @@ def _multiply(results, bias, sizes, ring, buffers, HALF: gl.constexpr, FORM: gl.
         steps, left = told(ring, notice, STEPS), told(ring, notice, ROWS_LEFT) - 64 * HALF
         col_tile, outer = told(ring, notice, COL_TILE), told(ring, notice, GROUP if FORM.reduces else END)
         row = (sizes[2] if FORM.reduces else FAR) - left
-        busy = gl.where(left > 0, steps, LEAST_STEPS)
-        for _ in range(LEAST_STEPS, busy):
+        for _ in range(LEAST_STEPS, steps):  # also with no rows left, or its program would get out of step
             total = hopper.warpgroup_mma_wait(0, deps=(start_step(ring, stage, phase, total, True, HALF, FORM),))
             stage, phase = release(ring, stage, phase)
-        stage, phase = pass_over(ring, stage, phase, steps - busy)
 
         if bias is not None:
             total = _add_bias(total, bias, told(ring, notice, GROUP), col_tile, sizes[3], ACT)
@@ -173,7 +172,7 @@ def rows_on_hopper(
     further = (in_groups(term.rows), whole(term.factor, block)) if term else (None, None)
     form = form._replace(further=cdiv(term.rows.shape[1], 64) if term else 0)
     operands = in_groups(a), whole(view, block), *further, order, strided(bias)
-    sizes = *turns_for(offsets, a.shape[0] * a.shape[1] * N), offsets, view.shape[0], None, N, a.shape[1]
+    sizes = *fixed_turns(offsets), offsets, view.shape[0], None, N, a.shape[1]
     _launch(form, epilogue, *operands, *map(in_groups, results), *sizes)
 
 

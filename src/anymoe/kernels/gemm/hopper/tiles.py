@@ -1,7 +1,8 @@
 """Which tile a program takes next. Its loading warps decide, and leave a notice of each tile for the others.
 
-The tiles of all groups are numbered in turn, so no table of them is needed. In a long product, a program draws its next
-number from a counter: with fixed turns, each short tile would put it further ahead of those that share its operands.
+The tiles of all groups are numbered in turn, so no table of them is needed. Programs that share an operand should read
+it at the same time, while it is in L2. Where all tiles take equally long, fixed turns keep them in step. Elsewhere each
+short tile would put a program further ahead, so in a long product it draws its next number from a counter.
 """
 
 import torch
@@ -16,9 +17,14 @@ DRAWN = 2**36  # multiplications, about 200 µs. Below that, zeroing a counter c
 _SCALAR = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
-def turns_for(offsets: torch.Tensor, multiplications: int) -> tuple[torch.Tensor, int]:
+def fixed_turns(offsets: torch.Tensor) -> tuple[torch.Tensor, int]:
     """The kernels' `counter` and `draws`. A counter that is not drawn from is any int32 tensor."""
-    return (offsets.new_zeros(1), 1) if multiplications >= DRAWN else (offsets, 0)
+    return offsets, 0
+
+
+def turns_for(offsets: torch.Tensor, multiplications: int) -> tuple[torch.Tensor, int]:
+    """The same, for tiles that take unequal times."""
+    return (offsets.new_zeros(1), 1) if multiplications >= DRAWN else fixed_turns(offsets)
 
 
 @gluon.jit
