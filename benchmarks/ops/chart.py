@@ -32,36 +32,34 @@ def bars(axes, title, values, digits=0):
 def speed():
     figure = plt.figure(figsize=(11, 3.3), layout="constrained")
     upper, lower = figure.subfigures(2)
-    upper.suptitle("Training Qwen3-30B-A3B, ms a step. Shorter is faster.", x=0.01, ha="left", weight="bold")
-    lower.suptitle("Serving it with NVFP4 experts, on an H100.", x=0.01, ha="left", weight="bold")
-    (experts, model, lora), (one, many, layer) = upper.subplots(1, 3), lower.subplots(1, 3)
+    upper.suptitle("Training Qwen3-30B-A3B on an H100, ms a step. Shorter is faster.", x=0.01, ha="left", weight="bold")
+    lower.suptitle("Serving with 4-bit experts, tokens/s. Longer is faster.", x=0.01, ha="left", weight="bold")
+    (experts, model, lora), (one, many, gpt_oss) = upper.subplots(1, 3), lower.subplots(1, 3)
 
     rows = figures("training")["training"]["qwen3-30b"]
     steps = {name: rows[name]["step_ms"] for name in ("anymoe", "SonicMoE", "torch.compile")}
-    bars(experts, "One layer's experts, H200", steps, 1)
+    bars(experts, "One layer's experts", steps, 1)
     rows = figures("model")["rows"]
-    bars(model, "The model at 4 layers, H200", {name: rows[name]["step_ms"] for name in ("anymoe", "transformers")})
+    bars(model, "The model at 4 layers", {name: rows[name]["step_ms"] for name in ("anymoe", "transformers")})
     rows = figures("lora")["tokens"]["8192"]["step_ms"]
-    bars(lora, "LoRA through PEFT at 12 layers, H100", {"anymoe": rows["bf16"], "transformers": rows["PEFT"]})
+    bars(lora, "LoRA through PEFT at 12 layers", {"anymoe": rows["bf16"], "transformers": rows["PEFT"]})
 
-    for axes, load, title in ((one, "1 greedy", "One request"), (many, "64 greedy", "64 requests")):
-        rows = figures("serving")["results"][load]
-        rates = {name: rows[name.lower()][0]["tokens_per_second"] for name in ("anymoe", "vLLM")}
-        bars(axes, f"{title}, tokens/s: longer is faster", rates)
-    rows = {(row["case"], row["tokens"]): row["microseconds"] for row in figures("packed")["rows"]}
-    times = rows["qwen3-30b:nvfp4", 256]
-    bars(
-        layer, "One layer, 256 tokens, µs: shorter is faster", {"anymoe": times["packed"], "Humming": times["humming"]}
-    )
+    for axes, file, load, title in (
+        (one, "serving", "1 greedy", "Qwen3-30B-A3B, one request"),
+        (many, "serving", "64 greedy", "Qwen3-30B-A3B, 64 requests"),
+        (gpt_oss, "serving_gpt_oss", "64 greedy", "gpt-oss-20b, 64 requests"),
+    ):
+        rows = figures(file)["results"][load]
+        bars(axes, title, {name: rows[name.lower()][0]["tokens_per_second"] for name in ("anymoe", "vLLM")})
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 
 def quality():
     report = figures("fp8_quality")
     figure, (whole, late) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
-    for name, colour, style in (("bf16", OURS, "-"), ("fp8", PEER, "--")):
+    for name, colour, style in (("bf16", OURS, "-"), ("fp8", PEER, "--"), ("mxfp8", OTHER, ":")):
         curve = torch.tensor(report[name]["curve"])
-        whole.plot(curve, style, color=colour, linewidth=1, label=name.replace("fp8", "FP8"))
+        whole.plot(curve, style, color=colour, linewidth=1, label=name if name == "bf16" else name.upper())
         smooth = curve.unfold(0, 20, 1).mean(1)[-200:]
         late.plot(range(len(curve) - len(smooth), len(curve)), smooth, style, color=colour)
     whole.set(xlabel="step", ylabel="training loss, nats a byte")

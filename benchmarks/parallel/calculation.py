@@ -12,7 +12,7 @@ from anymoe.parallel.pipeline import BLOCK_WORK, MOST_BLOCKS
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K, GROUPS, TOP_GROUPS, TOKENS = 7168, 2048, 256, 8, 8, 4, 8192
 ROW = 2 * HIDDEN
 VISIT = 4 * ROW + 12 * TOP_K  # bytes: the token, its result, their gradients; ids, weights and their gradient
-EXPERTS_MS, MEMORY, NVLINK = 28.8, 4e9, 450e6  # speeds are in bytes a millisecond
+EXPERTS_MS, MEMORY, NVLINK = 29.3, 3e9, 450e6  # speeds are in bytes a millisecond
 CRAMPED = 132 / 116  # a product's time while it leaves 16 processors free
 
 
