@@ -263,6 +263,22 @@ def test_a_persistent_grouped_gemm_that_walks_its_groups(problems):
 
 
 @triton.jit
+def masked_turns(x, sizes, groups, STEP: tl.constexpr):
+    tile, passed = tl.program_id(0), 0
+    for group in range(groups):
+        tiles = tl.load(sizes + group)
+        while tile - passed < tiles:
+            tl.store(x, 0)
+            tile = (tile & 2**30 - 1) + STEP
+        passed += tiles
+
+
+def test_a_mask_bounds_a_value_that_nested_loops_carry(problems):
+    assert problems(masked_turns, (132,), empty(1), ints(128), 128, STEP=132) == []
+    assert problems(masked_turns, (132,), empty(1), ints(128), 128, STEP=2**31 - 100) != []
+
+
+@triton.jit
 def loaded_bound(x, sizes, width):
     index = tl.program_id(0).to(tl.int64) * 1024 + tl.arange(0, 1024)
     tl.store(x + index, 0, index < tl.load(sizes) * width)

@@ -43,7 +43,8 @@ def bound_variables(nodes: list[Node], given: Box, cap: Callable[[Node, Range, R
             if new and (old is None or new[0] < old[0] or new[1] > old[1]):
                 changes[node] += 1
                 if old and changes[node] > 5:  # it keeps growing
-                    new = (-HUGE if new[0] < old[0] else old[0], HUGE if new[1] > old[1] else old[1])
+                    far = HUGE if changes[node] > 10 else 2**30  # a mask or a remainder may yet stop it within 32 bits
+                    new = hull([*new, -far if new[0] < old[0] else old[0], far if new[1] > old[1] else old[1]])
                 table[node], settled = hull(new + (old or new)), False
     table |= {node: ANY for node in summaries if node not in table}  # in code that never runs
     if max(changes.values(), default=0) > 5:  # a loop's own test may bound what was let grow
