@@ -27,7 +27,7 @@ EDGES = [0, 1, 63, 64, 65, 0, 0, 127, 128, 129, 1200, 192, 257, 0]
 
 @pytest.fixture(autouse=True)
 def forms(monkeypatch):
-    """What each launch of the kernel was for. Three programs draw many tiles each."""
+    """What each launch of the kernel was for. Three programs take many tiles each."""
     if not on_hopper(torch.bfloat16, 1024, 1024):
         pytest.skip("needs a Hopper GPU, and a Triton that its kernels know")
     from anymoe.kernels.gemm.hopper import backward, fp8, gemm, tiles
