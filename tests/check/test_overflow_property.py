@@ -188,7 +188,7 @@ class Churner(Generator):
 @pytest.mark.parametrize("batch", [0, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in range(1, BATCHES))])
 @pytest.mark.parametrize(
     ("generator", "count", "safe", "overflowing"),
-    [(Generator, 100, 1 / 2, 1 / 25), (Churner, 40, 1 / 10, 1 / 10)],
+    [(Generator, 100, 1 / 2, 1 / 20), (Churner, 40, 1 / 10, 1 / 10)],
     ids=["indices", "hashes"],
 )
 def test_verdicts_agree_with_brute_force(generator, count, safe, overflowing, batch, problems, tmp_path):
