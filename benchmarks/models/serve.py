@@ -9,6 +9,7 @@ process, with no HTTP and no text. Rates count the new tokens over the whole tim
 
 import argparse
 import asyncio
+import functools
 import gc
 import itertools
 import json
@@ -26,6 +27,7 @@ from typing import NamedTuple
 
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
 CONTEXT = 40_960
+STALL_MS = 500  # longer than any step, and shorter than a compile
 
 
 class Request(NamedTuple):
@@ -35,17 +37,23 @@ class Request(NamedTuple):
     sampled: bool = False
 
 
+def draw(dice, vocabulary, scale, length):
+    return dice.choices(range(vocabulary * 9 // 10), k=max(2, length // scale))
+
+
+def arrivals(dice, vocabulary, scale):
+    prompt = functools.partial(draw, dice, vocabulary, scale)
+    times = itertools.accumulate(dice.expovariate(40) for _ in range(200 // scale))
+    return [Request(prompt(dice.randint(100, 4000)), dice.randint(64, 256) // scale, at) for at in times]
+
+
 def loads(dice, vocabulary, scale):
     """By name, the requests to run first, if any, and those to time."""
-
-    def prompt(length):
-        return dice.choices(range(vocabulary * 9 // 10), k=max(2, length // scale))
-
+    prompt = functools.partial(draw, dice, vocabulary, scale)
     for count, sampled in itertools.product((1, 16, 64), (False, True)):
         requests = [Request(prompt(128), 256 // scale, 0, sampled) for _ in range(count)]
         yield f"{count} {'sampled' if sampled else 'greedy'}", [], requests
-    times = itertools.accumulate(dice.expovariate(40) for _ in range(200 // scale))
-    yield "arrivals", [], [Request(prompt(dice.randint(100, 4000)), dice.randint(64, 256) // scale, at) for at in times]
+    yield "arrivals", [], arrivals(dice, vocabulary, scale)
     yield "32,768 tokens", [], [Request(prompt(32_768), 1)]
     yield "first turn", [], [Request(prompt(8000), 1)]
     yield "next turn", [Request(first := prompt(8000), 1)], [Request(first + prompt(100), 1)]
@@ -173,7 +181,21 @@ def figures(requests, answers):
         "first_token_ms": round(1e3 * statistics.median(firsts), 1),
         "wait_ms": round(1e3 * statistics.median(waits or [0]), 2),
         "wait_p99_ms": round(1e3 * waits[len(waits) * 99 // 100], 1) if waits else 0,
+        "wait_max_ms": round(1e3 * max(waits, default=0), 1),
     }
+
+
+def warm(name, run, vocabulary, scale):
+    """vLLM compiles some kernels when it first meets a batch size, so the arrivals repeat until nothing stalls."""
+    for load, _, requests in loads(random.Random(0), vocabulary, scale):
+        if load not in ("arrivals", "32,768 tokens"):
+            run([request._replace(tokens=3) for request in requests])
+    for turn in range(5):
+        requests = arrivals(random.Random(f"warm-up {turn}"), vocabulary, scale)
+        longest = figures(requests, run(requests))["wait_max_ms"]
+        print(f"{name}'s longest wait in the warm-up is {longest:,.0f} ms", flush=True)
+        if longest < STALL_MS:
+            break
 
 
 def main():
@@ -210,9 +232,8 @@ def main():
         if port:
             runs[name] = lambda requests, port=port: asyncio.run(ask_all(port, requests))
     vocabulary, scale = config_of(sizes_of(args)).vocab_size, 32 if args.model == "tiny" else 1
-    for run, (name, _, requests) in itertools.product(runs.values(), loads(random.Random(-1), vocabulary, scale)):
-        if name != "32,768 tokens":
-            run([request._replace(tokens=3) for request in requests])
+    for name, run in runs.items():
+        warm(name, run, vocabulary, scale)
     print(f"Warm after {time.perf_counter() - started:.0f} s", flush=True)
     while args.wait_for and not args.wait_for.exists():
         time.sleep(0.1)
