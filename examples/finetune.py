@@ -19,7 +19,7 @@ import torch
 import typer
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 from trl import SFTConfig, SFTTrainer
 
 import anymoe
@@ -74,7 +74,7 @@ def fit(model: Any, tokenizer: Any, pairs: list[list[str]], settings: SFTConfig,
 
 
 @torch.no_grad()
-def decoded(name: str, quantize: str, **place: Any) -> Any:
+def decoded(name: str, quantize: str | None, **place: Any) -> Any:
     """The model on transformers' own code, with the values that the packed weights stand for."""
     model = AutoModelForCausalLM.from_pretrained(name, **place)
     for key, packed in anymoe.load(name, quantize=quantize, **place).named_modules():
@@ -88,7 +88,7 @@ def finetune(
     out: Annotated[Path, typer.Argument(file_okay=False, help="The folder for the adapter.")],
     text: Annotated[Path | None, typer.Option(exists=True, dir_okay=False, help="A UTF-8 file.")] = None,
     model: Annotated[str, typer.Option(help="A name on the Hugging Face hub, or a folder.")] = GRANITE,
-    quantize: Annotated[str, typer.Option(help="The experts' format.")] = "nvfp4",
+    quantize: Annotated[str | None, typer.Option(help="The experts' format: the checkpoint's, or else nvfp4.")] = None,
     steps: Annotated[int, typer.Option(min=1)] = 20,
     batch: Annotated[int, typer.Option(min=1, help="Paragraphs in a step.")] = 4,
     rank: Annotated[int, typer.Option(min=1)] = 8,
@@ -96,6 +96,10 @@ def finetune(
     compare: Annotated[bool, typer.Option(help="Also train with PEFT alone, on the decoded weights.")] = False,
 ) -> dict[str, list[float]]:
     """Fine-tune a model whose experts are packed, and save PEFT's adapter."""
+    quantized = hasattr(AutoConfig.from_pretrained(model), "quantization_config")
+    if quantized and compare:
+        raise typer.BadParameter(f"{model} is quantized, but PEFT alone needs 16-bit weights", param_hint="--compare")
+    quantize = quantize or (None if quantized else "nvfp4")
     pairs, tokenizer, gpu = read_pairs(text), AutoTokenizer.from_pretrained(model), torch.cuda.is_available()
     place = {"device_map": "cuda", "dtype": torch.bfloat16} if gpu else {"dtype": torch.float32}
 
@@ -118,7 +122,8 @@ def finetune(
     print("step", *(f"{name:>10}" for name in losses))
     for step, row in enumerate(zip(*losses.values(), strict=True), 1):
         print(f"{step:4}", *(f"{loss:10.4f}" for loss in row))
-    ask = ["anymoe", "generate", model, pairs[0][0], "--quantize", quantize, "--adapters", str(out)]
+    packing = ["--quantize", quantize] if quantize else []
+    ask = ["anymoe", "generate", model, pairs[0][0], *packing, "--adapters", str(out)]
     print(f"To see what it has learnt: {shlex.join(ask)}")
     return losses
 
