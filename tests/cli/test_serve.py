@@ -213,8 +213,13 @@ def test_serves_only_the_model_named(client, folder, ask, tmp_path):
     assert [model.id for model in client.models.list()] == [folder]
     with pytest.raises(openai.NotFoundError, match="has only"):
         ask(model=str(tmp_path))
+    assert client.models.retrieve(folder) == client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="has only"):
+        client.models.retrieve("other")
     for path in ("/load_model", "/docs", "/v1/responses"):
-        assert send(client, path, {"model": str(tmp_path)})[0] == 404
+        status, text = send(client, path, {"model": str(tmp_path)})
+        assert status == 404
+        assert f"'{path}', but this server has only /v1/chat/completions, /v1/completions, " in text
 
 
 @pytest.mark.parametrize(
@@ -307,7 +312,7 @@ def test_the_commands_key_name_and_length_hold(keyed):
     assert [(model.id, model.max_model_len) for model in keyed.models.list()] == [("tiny", 64)]
     with pytest.raises(openai.AuthenticationError):
         keyed.with_options(api_key="kex").chat.completions.create(model="tiny", messages=HELLO)
-    assert [send(keyed, path)[0] for path in ("/v1/models", "/health")] == [401, 200]
+    assert [send(keyed, path)[0] for path in ("/v1/models", "/v1/models/tiny", "/health")] == [401, 401, 200]
     assert send(keyed, "/v1/models", Host="proxy.example", Authorization="Bearer key")[0] == 200
     for prompt, wanted in (("a" * 64, 1), ("a" * 60, 5)):
         with pytest.raises(openai.BadRequestError, match="context of 64") as caught:

@@ -64,6 +64,7 @@ def serve(engine: Engine, preparer: Preparer, key: str | None) -> uvicorn.Server
     for kind in (HTTPException, ValueError, MemoryError, RuntimeError, Busy):
         app.add_exception_handler(kind, _refuse)
     model = {"id": preparer.name, "object": "model", "created": int(time.time()), "owned_by": ""}
+    model["max_model_len"] = preparer.context
     watchers: set[asyncio.Task[None]] = set()  # the event loop keeps no task alive
 
     async def answer(request: Request, prepare: Callable[[bytes], Order]) -> Response:
@@ -87,7 +88,12 @@ def serve(engine: Engine, preparer: Preparer, key: str | None) -> uvicorn.Server
 
     @app.get("/v1/models")
     async def models() -> Any:
-        return {"object": "list", "data": [model | {"max_model_len": preparer.context}]}
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Any:
+        preparer.check_model(name)
+        return model
 
     @app.get("/health")
     async def health() -> Any:
@@ -125,6 +131,9 @@ async def _cancel_at_hang_up(request: Request, streams: list[Stream]) -> None:
             stream.cancel()
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(request: Request, error: Exception) -> Response:
+    if type(error) is HTTPException and error.status_code == 404:
+        routes = ", ".join(route.path_format for route in request.app.routes)
+        error.detail = f"the route is {request.scope['path']!r}, but this server has only {routes}"
     status, body = describe(error)
     return Response(json.dumps(body), status, media_type="application/json")

@@ -73,10 +73,12 @@ class Preparer:
             raise ValueError(f"echo asks for {count:,} log-probabilities, but must ask for at most {_SCORES:,}")
         return Order(request, jobs)
 
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise Refusal(404, f"model is {name!r}, but this server has only {self.name!r}", "model_not_found")
+
     def _check(self, request: Common) -> None:
-        if request.model not in (None, self.name):
-            message = f"model is {request.model!r}, but this server has only {self.name!r}"
-            raise Refusal(404, message, "model_not_found")
+        self.check_model(request.model)
         if (token := max(request.logit_bias, default=0)) >= self._size:
             raise ValueError(f"logit_bias names token {token}, but the model has {self._size}")
 
