@@ -53,6 +53,12 @@ def test_a_missing_function():
     assert "has no function 'absent'" in result.stdout
 
 
+def test_a_kernel_in_place_of_its_launcher():
+    result = command(f"{HERE}/subjects.py:fill", "-t", "sm_90")
+    assert result.exit_code == 2
+    assert "fill is a kernel, but must be a function that takes a device" in result.stdout
+
+
 def with_a_new_operator(device):
     import functools
 

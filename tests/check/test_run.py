@@ -206,6 +206,7 @@ def test_a_callable_is_checked_without_touching_the_caller(tmp_path, monkeypatch
     [
         (lambda device: None, {}, "top level"),
         (3, {}, "must be a callable"),
+        (fill, {}, "is a kernel, but must be a function that takes a device"),
         ("missing.py:f", {}, "missing.py is not a file"),
         (SUBJECTS, {}, "subjects.py:FUNCTION"),
         (launch, {"targets": "sm_1"}, "sm_120 .rtx5090"),

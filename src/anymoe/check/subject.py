@@ -14,6 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+_NEEDS_LAUNCHER = "is a kernel, but must be a function that takes a device and launches it"
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -28,10 +30,16 @@ class Subject:
         return not (self.name or self.pickled)
 
     def load(self) -> Callable[[Any], object]:
-        return pickle.loads(self.pickled) if self.pickled else _find("", self.file, self.name)
+        if self.pickled:
+            return pickle.loads(self.pickled)
+        if _is_kernel(found := _find("", self.file, self.name)):
+            raise MissingError(f"{self.name} {_NEEDS_LAUNCHER}.")
+        return found
 
 
 def find_subject(given: Callable[[Any], object] | str | os.PathLike[str]) -> Subject:
+    if _is_kernel(given):
+        raise ValueError(f"function {_NEEDS_LAUNCHER}")
     if callable(given):
         stream = io.BytesIO()
         try:
@@ -67,6 +75,11 @@ class _Pickler(pickle.Pickler):
         if "<" in value.__qualname__ or not os.path.isfile(file):
             raise pickle.PicklingError(f"{value.__qualname__} is not defined at the top level of a file")
         return _find, (value.__module__, os.path.abspath(file), value.__qualname__)
+
+
+def _is_kernel(value: object) -> bool:
+    runtime = sys.modules.get("triton.runtime")  # whoever holds a kernel has imported it
+    return runtime is not None and isinstance(value, runtime.KernelInterface)
 
 
 def _find(module: str, file: str, name: str) -> Any:
