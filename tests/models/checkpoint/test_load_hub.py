@@ -127,6 +127,21 @@ def test_an_export_takes_every_file_from_the_revision_that_the_adapter_names(hub
     assert not [path for path in hub.asked if "/main" in path or path.endswith("/a/b")]
 
 
+def test_an_adapter_whose_model_is_in_another_working_directory(hub, tmp_path, monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    adapted = peft.get_peft_model(anymoe.load("hub"), peft.LoraConfig(target_modules=["q_proj"]))
+    adapted.save_pretrained("tuned", save_embedding_layers=False)
+    (hub.folder / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match=r"^hub, which .* has no config\.json"):
+        anymoe.load("tuned")
+    monkeypatch.chdir("tuned")
+    with pytest.raises(
+        FileNotFoundError, match=r"^hub, which .* is no folder in .*tuned, and was not found on the hub"
+    ):
+        hub.load(".")
+
+
 def test_bitsandbytes(hub):
     edit_config(hub.folder, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     with pytest.raises(ValueError, match=r'bitsandbytes.* made from, with quantize="int4"'):

@@ -31,7 +31,8 @@ def base_of(folder: Folder, arguments: dict[str, Any]) -> Folder:
         raise ValueError(f"base_model_name_or_path in {config} is {name!r}, but must name the model")
     base = Folder(os.path.expanduser(name), arguments | {"subfolder": "", "revision": saved.get("revision")})
     if not base.find("config.json"):
-        raise FileNotFoundError(f"{name}, which {config} names as its model, has no config.json")
+        fault = "has no config.json" if base.local else f"is no folder in {os.getcwd()}, and was not found on the hub"
+        raise FileNotFoundError(f"{name}, which {config} names as its model in base_model_name_or_path, {fault}")
     return base
 
 
