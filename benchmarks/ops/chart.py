@@ -23,7 +23,7 @@ def bars(axes, title, values, digits=0):
     axes.bar_label(drawn, fmt=f"{{:,.{digits}f}}", padding=3)
     axes.set_title(title, loc="left", fontsize=9.5)
     axes.invert_yaxis()
-    axes.margins(x=0.18)
+    axes.margins(x=0.28)
     axes.set_xticks([])
     axes.tick_params(left=False)
     axes.spines[:].set_visible(False)
@@ -34,7 +34,7 @@ def speed():
     upper, lower = figure.subfigures(2)
     upper.suptitle("Training Qwen3-30B-A3B on an H100, ms a step. Shorter is faster.", x=0.01, ha="left", weight="bold")
     lower.suptitle("Serving with 4-bit experts, tokens/s. Longer is faster.", x=0.01, ha="left", weight="bold")
-    (experts, model, lora), (one, many, gpt_oss) = upper.subplots(1, 3), lower.subplots(1, 3)
+    (experts, model, lora), (one, many, gpt_oss, long) = upper.subplots(1, 3), lower.subplots(1, 4)
 
     rows = figures("training")["training"]["qwen3-30b"]
     steps = {name: rows[name]["step_ms"] for name in ("anymoe", "SonicMoE", "torch.compile")}
@@ -51,6 +51,9 @@ def speed():
     ):
         rows = figures(file)["results"][load]
         bars(axes, title, {name: rows[name.lower()][0]["tokens_per_second"] for name in ("anymoe", "vLLM")})
+    rows = figures("serving_gpt_oss")["results"]["32,768 tokens"]
+    rates = {name: 32_768e3 / rows[name.lower()][0]["first_token_ms"] for name in ("anymoe", "vLLM")}
+    bars(long, "gpt-oss-20b, a long prompt", rates)
     figure.savefig(DOCS / "speed.png", dpi=100)
 
 
