@@ -123,7 +123,7 @@ class Reciter:
 
 @pytest.fixture(scope="module")
 def server():
-    engine, preparer = Reciter(), SimpleNamespace(name="m")
+    engine, preparer = Reciter(), SimpleNamespace(name="m", context=None)
     with running(serving.serve(engine, preparer, None)) as client:
         yield SimpleNamespace(client=client, engine=engine, preparer=preparer)
 
